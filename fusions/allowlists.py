@@ -1,0 +1,58 @@
+"""Which providers' nodes each pass may touch. A pass runs only if it has a line here.
+
+Within a stage, an earlier line wins where two passes apply. CUDA, DML and ACL appear only where
+ONNX Runtime's own optimizer allows them the same fusion. A fusion that measures slower on a
+provider leaves that provider's entry.
+"""
+
+from fusions.providers.names import ACL, CPU, CUDA, DML, JS, WEBGPU
+
+ANY = None
+
+LEVEL_1: dict[str, set[str] | None] = {
+    "FunctionInlining": ANY,
+    "ConstantLifting": ANY,
+    "DeadCodeElimination": ANY,
+    "WeightDeduplication": ANY,
+    "IdentityElimination": ANY,
+    "ConstantFolding": ANY,
+    "CommonSubexpressionElimination": ANY,
+    "NoOpElimination": ANY,
+    "ShapeSimplification": ANY,
+    "CastChainElimination": ANY,
+    "ViewMerging": ANY,
+    "SliceMerging": ANY,
+    "NormFolding": ANY,
+    "ConstantIfInlining": ANY,
+    "GeluFusion": ANY,
+    "FastGeluFusion": ANY,
+    "LayerNormFusion": ANY,
+    "RmsNormFusion": ANY,
+    "ConvFolding": ANY,
+    "MatMulScaleFolding": ANY,
+}
+
+LEVEL_2: dict[str, set[str] | None] = {
+    "NanGuardRemoval": {CPU, WEBGPU, JS},
+    "StandardAttentionLowering": {WEBGPU, JS},
+    "StandardRotaryLowering": {WEBGPU, JS},
+    "ForeignFusionLowering": {WEBGPU, JS},
+    "IndexTabulation": {WEBGPU, JS},
+    "OpsetLowering": {WEBGPU, JS},
+    "FallbackLowering": {WEBGPU, JS},
+    "GeluFusion": {CPU, ACL, CUDA, DML, WEBGPU},
+    "FastGeluFusion": {CPU, CUDA, DML, WEBGPU, JS},
+    "QuickGeluFusion": {CPU, ACL, CUDA, DML, WEBGPU, JS},
+    "LayerNormFusion": {CPU, ACL, CUDA, DML, WEBGPU, JS},
+    "RmsNormFusion": {CPU, CUDA, WEBGPU, JS},
+    "RotaryEmbeddingFusion": {CPU, WEBGPU, JS},
+    "AttentionFusion": {CPU, WEBGPU, JS},
+    "BiasGeluFusion": {CPU, ACL, CUDA, DML, WEBGPU},
+    "BiasFastGeluFusion": {CPU, CUDA, DML, WEBGPU, JS},
+    "SkipLayerNormFusion": {CPU, ACL, CUDA, DML, WEBGPU, JS},
+    "SkipRmsNormFusion": {CPU, WEBGPU, JS},
+    "ChannelOrderFolding": {CPU, WEBGPU, JS},
+    "GemmTransposeFolding": {WEBGPU},
+    "ProjectionPacking": {WEBGPU, JS},
+    "UploadGathering": {WEBGPU, JS},
+}

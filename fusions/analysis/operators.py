@@ -1,0 +1,38 @@
+"""Families of operators that analyses and passes treat alike."""
+
+RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
+"""They change the shape and leave the order of elements."""
+
+VIEWS = (*RESHAPES, "Transpose")
+
+SELECTIONS = (*VIEWS, "Identity", "Expand", "Tile", "Slice", "Gather", "Split")
+"""Each element of a result is some element of the first input."""
+
+COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+
+BROADCASTS = (
+    *COMPARISONS,
+    *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Sum", "Mean"),
+    *("And", "Or", "Xor", "Where", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
+)
+
+UNARY = (
+    *("Cast", "Identity", "Neg", "Abs", "Not", "Sign", "Floor", "Ceil", "Round", "IsNaN", "IsInf"),
+    *("Sqrt", "Reciprocal", "Exp", "Log", "Sin", "Cos", "Tanh", "Erf", "Sigmoid", "Relu", "Gelu"),
+)
+
+ELEMENTWISE = (*UNARY, *BROADCASTS)
+
+REDUCTIONS = tuple(
+    f"Reduce{name}"
+    for name in ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSumExp")
+)
+
+RANDOM = frozenset(
+    {"Bernoulli", "Multinomial", "Dropout"}
+    | {f"Random{law}{like}" for law in ("Normal", "Uniform") for like in ("", "Like")}
+)
+
+QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
+
+NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")

@@ -1,0 +1,147 @@
+"""Small questions about onnx-ir graphs that every layer asks."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnx_ir as ir
+
+Array = npt.NDArray[Any]
+Type = ir.DataType
+Use = tuple[ir.Node, int]
+"""A node, and the index of the input that reads a value."""
+
+MICROSOFT = "com.microsoft"
+FLOATS = frozenset({Type.FLOAT, Type.FLOAT16, Type.BFLOAT16, Type.DOUBLE})
+INTEGERS = frozenset(Type[f"{sign}INT{bits}"] for sign in ("", "U") for bits in (8, 16, 32, 64))
+
+
+def kind(node: ir.Node) -> str:
+    """Return the operator's name, qualified by its domain unless that is the default one."""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def label(node: ir.Node) -> str:
+    """Return what a person would search for to find this node."""
+    return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.data.get(name)
+    return default if found is None else found.value
+
+
+def attributes(node: ir.Node) -> dict[str, Any]:
+    return {name: found.value for name, found in node.attributes.data.items()}
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    """Return an optional input."""
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """Return the inputs that are present."""
+    return [value for value in node.inputs if value is not None]
+
+
+def result(node: ir.Node, index: int) -> ir.Value | None:
+    """Return an optional output."""
+    return node.outputs[index] if index < len(node.outputs) and node.outputs[index].name else None
+
+
+def uses(value: ir.Value) -> Collection[Use]:
+    """Return a live view of a value's uses.
+
+    `Value.uses` copies them, which makes any walk quadratic once a constant is shared.
+    """
+    return value._uses.keys()
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(uses(value)) or value.is_graph_output()
+
+
+def sole_reader(value: ir.Value) -> ir.Node | None:
+    if len(uses(value)) != 1 or value.is_graph_output():
+        return None
+    return next(iter(uses(value)))[0]
+
+
+def producer(value: ir.Value | None, *kinds: str) -> ir.Node | None:
+    """Return the node that computes `value`, if it is of one of these kinds."""
+    node = None if value is None else value.producer()
+    return node if node is not None and kind(node) in kinds else None
+
+
+def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """Return the tensor that `value` always holds. An initializer that is an input may not."""
+    if value is None or not value.is_initializer() or value.is_graph_input():
+        return None
+    return value.const_value
+
+
+def array(value: ir.Value | None, limit: int = 1 << 20) -> Array | None:
+    """Return the content of a constant that has at most `limit` elements."""
+    tensor = constant(value)
+    return None if tensor is None or tensor.size > limit else tensor.numpy()
+
+
+def scalar(value: ir.Value | None) -> float | None:
+    """Return the number in a float constant of one element, whatever its rank."""
+    tensor = constant(value)
+    if tensor is None or tensor.dtype not in FLOATS or tensor.size != 1:
+        return None
+    return float(np.ravel(tensor.numpy())[0])
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    found: list[ir.Graph] = []
+    for each in node.attributes.data.values():
+        if each.type is ir.AttributeType.GRAPH and not each.is_ref():
+            found.append(each.value)
+        elif each.type is ir.AttributeType.GRAPHS and not each.is_ref():
+            found.extend(each.value)
+    return found
+
+
+def walk(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Yield every node in order, the nodes of a subgraph before the node that holds it."""
+    for node in graph:
+        for inner in subgraphs(node):
+            yield from walk(inner)
+        yield node
+
+
+def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
+    yield graph
+    for node in graph:
+        for inner in subgraphs(node):
+            yield from graphs(inner)
+
+
+def with_contents(node: ir.Node) -> list[ir.Node]:
+    return [*(each for inner in subgraphs(node) for each in walk(inner)), node]
+
+
+def detach(node: ir.Node) -> list[ir.Value]:
+    """Stop a node and its subgraphs from reading anything. Return what they did read."""
+    read = []
+    for each in with_contents(node):
+        read += operands(each)
+        each.resize_inputs(0)
+    return read
+
+
+def drop_unread_initializers(graph: ir.Graph) -> bool:
+    unread = [k for k, v in graph.initializers.items() if not (is_used(v) or v.is_graph_input())]
+    for name in unread:
+        del graph.initializers[name]
+    return bool(unread)
+
+
+def count_ops(graph: ir.Graph) -> dict[str, int]:
+    """Count nodes by operator name, subgraphs included."""
+    return dict(sorted(Counter(node.op_type for node in walk(graph)).items()))

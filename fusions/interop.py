@@ -1,0 +1,76 @@
+"""Convert between the kinds of model that callers hold and our working copy."""
+
+import copy
+import os
+import sys
+from typing import Any, TypeAlias
+
+import onnx
+import onnx_ir as ir
+
+from fusions import files
+from fusions.errors import ModelError
+from fusions.files import gaps, reader
+from fusions.files.slots import stand_in, tensor_slots
+from fusions.files.storage import inherit_storage
+from fusions.files.structure import check_arguments, put_in_order
+from fusions.weights import Tensor
+
+PathLike: TypeAlias = str | os.PathLike[str]
+ModelLike: TypeAlias = Any
+"""A path, an `onnx.ModelProto`, an onnx-ir model or a graphsurgeon graph."""
+
+
+def to_ir(model: ModelLike) -> ir.Model:
+    """Return a model that can be changed without changing the given one."""
+    if isinstance(model, str | os.PathLike):
+        return files.load(model)
+    if isinstance(model, onnx.ModelProto):
+        return reader.adopt(copy.deepcopy(model))
+    if isinstance(model, ir.Model):
+        try:
+            own = model.clone()
+        except (ValueError, RuntimeError) as error:
+            raise ModelError("the model reads a value before defining it; sort its graph") from error
+        inherit_storage(own, model)
+    elif _is_surgeon_graph(model):
+        from fusions import surgeon
+
+        own = surgeon.model_of(model)
+    else:
+        raise ModelError(
+            f"a {type(model).__name__} is not a model; give a path, an onnx.ModelProto, "
+            "an onnx-ir model or a graphsurgeon graph"
+        )
+    for tensor, put in tensor_slots(own):
+        put(_unshared(tensor))
+    reader.bind_weights(own, None)
+    put_in_order(own)
+    check_arguments(own)
+    return own
+
+
+def like(original: ModelLike, model: ir.Model) -> Any:
+    """Return `model` as the kind of object that `original` is."""
+    if isinstance(original, onnx.ModelProto):
+        return gaps.to_proto(model)
+    if _is_surgeon_graph(original):
+        from fusions import surgeon
+
+        return surgeon.graph_of(model)
+    return model
+
+
+def _is_surgeon_graph(model: object) -> bool:
+    module = sys.modules.get("onnx_graphsurgeon")
+    return module is not None and isinstance(model, module.Graph)
+
+
+def _unshared(tensor: Tensor) -> Tensor:
+    """Return a tensor with the same data and a name of its own, which onnx-ir will assign."""
+    if isinstance(tensor, ir.TensorProtoTensor):
+        return stand_in(tensor, ir.LazyTensor(lambda: tensor, tensor.dtype, tensor.shape))
+    own = copy.copy(tensor)
+    if isinstance(own, ir.ExternalTensor):
+        own.base_dir = own.base_dir or os.curdir
+    return own

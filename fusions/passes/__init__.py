@@ -1,0 +1,16 @@
+"""One small file for each rewrite. A pass joins the pipeline by its line in `allowlists.py`."""
+
+import functools
+import importlib
+import pkgutil
+
+from fusions.rewrite import Pass
+
+
+@functools.cache
+def built_in() -> dict[str, Pass]:
+    found = {}
+    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
+        members = vars(importlib.import_module(module.name)).values()
+        found.update({each.name: each for each in members if isinstance(each, Pass)})
+    return found

@@ -1,0 +1,1 @@
+"""Attention, reached in steps: the core first, then what surrounds it."""

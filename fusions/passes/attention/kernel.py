@@ -1,0 +1,81 @@
+"""The MultiHeadAttention operator: reading one, and building one that is right on its owner."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from fusions.graph import MICROSOFT, attribute, is_used, operand
+from fusions.providers.hazards import FLASH_QUERIES
+from fusions.providers.names import JS, WEBGPU
+from fusions.rewrite import Match, any_op
+from fusions.rewrite.reshaping import expand, reshape, transpose
+
+fused = any_op(f"{MICROSOFT}.MultiHeadAttention")
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    query: ir.Value
+    """[batch, queries, heads * size]"""
+    key: ir.Value
+    """[batch, keys, heads * size], or [batch, heads, keys, size]; and so is `value`."""
+    value: ir.Value
+    heads: int
+    scale: float | None
+    bias: ir.Value | None = None
+    past: Sequence[ir.Value | None] = ()
+    projection_bias: ir.Value | None = None
+
+    @classmethod
+    def of(cls, m: Match) -> "Attention | None":
+        """Read the root, unless it uses something that these rules do not model."""
+        node = m.root
+        others = (operand(node, index) for index in (3, 4, 6, 7, 8, 9))
+        if any(others) or any(map(is_used, node.outputs[1:])) or attribute(node, "unidirectional"):
+            return None
+        if operand(node, 2) is None:
+            return None
+        heads, scale = attribute(node, "num_heads"), attribute(node, "scale")
+        return cls(m.input(0), m.input(1), m.input(2), heads, scale, operand(node, 5))
+
+    def build(self, m: Match) -> Sequence[ir.Value]:
+        """Return the result and, if there is a past, the present key and value."""
+        batch, queries, _ = m.shape(self.query)
+        bias = self.bias
+        if bias is not None:
+            keys = m.shape(self.key)[-2] + (m.shape(self.past[0])[2] if self.past else 0)
+            lead = (batch, self.heads) if m.target.provider == JS else m.shape(bias)[:2]
+            bias = expand(m, bias, (*lead, queries, keys))
+        # Asking for the scores as an output is what keeps WebGPU off its flash kernel.
+        portable = (
+            WEBGPU in (m.owner, m.target.provider)
+            and m.target.adapter == "any"
+            and not m.sizes.at_most(queries, FLASH_QUERIES - 1)
+        )
+        cached = bool(self.past)
+        outputs = m.emit(
+            "MultiHeadAttention",
+            *(self.query, self.key, self.value, self.projection_bias, None, bias, *self.past),
+            domain=MICROSOFT,
+            outputs=[True, cached, cached, True] if portable else 3 if cached else 1,
+            num_heads=self.heads,
+            scale=self.scale,
+        )
+        if portable:
+            outputs[3].dtype = m.dtype(self.query)  # The runtime cannot infer it.
+        return outputs[:3]
+
+
+def join_heads(m: Match, value: ir.Value) -> ir.Value:
+    """[batch, heads, tokens, size] -> [batch, tokens, heads * size]"""
+    batch, heads, tokens, size = m.shape(value)
+    return reshape(m, transpose(m, value, (0, 2, 1, 3)), (batch, tokens, heads * size))
+
+
+def split_heads(m: Match, value: ir.Value, heads: int) -> ir.Value:
+    """[batch, tokens, heads * size] -> [batch, heads, tokens, size]"""
+    batch, tokens, width = m.shape(value)
+    m.require(isinstance(width, int) and width % heads == 0, "the head size is not fixed")
+    assert isinstance(width, int)
+    return transpose(m, reshape(m, value, (batch, tokens, heads, width // heads)), (0, 2, 1, 3))

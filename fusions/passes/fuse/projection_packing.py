@@ -1,0 +1,49 @@
+from itertools import islice
+
+import numpy as np
+import onnx_ir as ir
+
+from fusions.graph import Array, array, kind, operands, sole_reader, uses
+from fusions.passes.operands import is_row
+from fusions.passes.projections import PROJECTIONS, Projection, packed
+from fusions.rewrite import Match, Replacement, Stage, any_op, rule
+
+FEWEST, MOST = 3, 4
+"""With two, the Split costs as much as the product that it saves."""
+MAX_BYTES = 128 << 20
+"""The largest buffer that every WebGPU adapter can bind."""
+
+
+@rule(any_op(*PROJECTIONS), stage=Stage.PACK)
+def projection_packing(m: Match) -> Replacement:
+    """Compute several projections of one input, such as Q, K and V, as one and split it."""
+    own = Projection.of(m.root)
+    if own is None or len(uses(m.input())) < FEWEST:
+        return None
+    readers = [node for node, index in islice(uses(m.input()), 32) if not index]
+    readers = [node for node in readers if node.graph is m.graph and node is not m.root]
+    readers.sort(key=m.workspace.positions.__getitem__)
+    others = (Projection.of(node) for node in readers if not m.is_ready(node.outputs[0]))
+    parts = [own, *(each for each in others if each and each.format == own.format)][:MOST]
+    if len(parts) < FEWEST:
+        return None
+    m.require(sum(part.tensors[0].nbytes for part in parts) <= MAX_BYTES, "it would be too large")
+    m.include(*(part.node for part in parts))
+    ends, biases = zip(*(_with_bias(m, part) for part in parts))
+    whole = packed(m, parts).build(m, m.input())
+    if any(bias.any() for bias in biases):
+        whole = m.op.Add(whole, np.concatenate(biases))
+    widths = [part.width for part in parts]
+    axis = len(m.shape(whole)) - 1
+    return dict(zip(ends, m.emit("Split", whole, outputs=len(parts), axis=axis, split=widths)))
+
+
+def _with_bias(m: Match, part: Projection) -> tuple[ir.Value, Array]:
+    product = part.node.outputs[0]
+    reader = sole_reader(product)
+    if reader is not None and kind(reader) == "Add" and reader.graph is m.graph:
+        for operand in operands(reader):
+            if (bias := array(operand)) is not None and is_row(m, operand, product):
+                m.include(reader)
+                return reader.outputs[0], bias.ravel()
+    return product, np.zeros(part.width, m.dtype(product).numpy())

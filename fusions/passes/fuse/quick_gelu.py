@@ -1,0 +1,9 @@
+from fusions.rewrite import Match, Replacement, number, op, rule, var
+
+x, alpha = var(), number()
+
+
+@rule(x * op.Sigmoid(x | alpha * x))
+def quick_gelu_fusion(m: Match) -> Replacement:
+    """x * sigmoid(alpha * x) -> QuickGelu(x). With alpha = 1 that is SiLU."""
+    return m.ms.QuickGelu(m[x], alpha=m.number(alpha) if alpha in m else 1.0)

@@ -1,0 +1,52 @@
+from fusions.graph import Type, attribute, is_used, operands, sole_reader
+from fusions.passes.operands import is_row, row
+from fusions.rewrite import Match, Replacement, Stage, op, rule, var
+
+x, skip, bias = var(), var(), var()
+total = x + skip + bias | x + skip
+
+_BROADCAST = "an operand of the sum may be broadcast in a way that the kernel does not take"
+
+
+@rule(op.LayerNormalization(total, ...), stage=Stage.MERGE)
+def skip_layer_norm_fusion(m: Match) -> Replacement:
+    """LayerNormalization(x + skip + bias) -> SkipLayerNormalization. The sum becomes an output
+    where something else reads it, as in a pre-norm model."""
+    return _fused(m)
+
+
+@rule(op.SimplifiedLayerNormalization(total, ...) | op.RMSNormalization(total, ...), stage=Stage.MERGE)
+def skip_rms_norm_fusion(m: Match) -> Replacement:
+    """The RMS norm of x + skip + bias -> SkipSimplifiedLayerNormalization, likewise."""
+    return _fused(m)
+
+
+def _fused(m: Match) -> Replacement:
+    shape = m.shape(m[total])
+    if bias in m and not is_row(m, m[bias], m[x]):
+        return None
+    if len(m.shape(m[skip])) < 2 or m.shape(m[x]) != shape:
+        m.require(len(m.shape(m[x])) < 2 or len(m.shape(m[skip])) < 2, _BROADCAST)
+        return None
+    m.require(len(shape) in (2, 3), f"the kernel takes rank 2 or 3, not {len(shape)}")
+    m.require(m.shape(m[skip]) in (shape, (1, *shape[-2:]), shape[-2:]), _BROADCAST)
+    m.require(m.site().axis(-1, len(shape)) == len(shape) - 1, "the norm has several axes")
+    m.require(not any(map(is_used, m.root.outputs[1:])), "the norm's statistics are read")
+    affine = operands(m.root)[1:]
+    m.require({m.dtype(v) for v in affine} == {m.dtype(m[x])}, "the scale has another type")
+    m.require(attribute(m.root, "stash_type", 1) == Type.FLOAT, "it does not accumulate in fp32")
+    centred = m.root.op_type == "LayerNormalization"
+    scale, *shift = (row(m, value, m[x]) for value in affine)
+    reused = sole_reader(m[total]) is None
+    outputs = m.emit(
+        "SkipLayerNormalization" if centred else "SkipSimplifiedLayerNormalization",
+        m[x],
+        m[skip],
+        scale,
+        *((shift or [None]) if centred else ()),
+        row(m, m[bias], m[x]) if bias in m else None,
+        domain="com.microsoft",
+        outputs=[True, False, False, True] if reused else 1,
+        epsilon=attribute(m.root, "epsilon", 1e-5),
+    )
+    return {m.output: outputs[0], m[total]: outputs[3]} if reused else outputs[0]

@@ -1,0 +1,1 @@
+"""Passes that rewrite what the target cannot run into what it can."""

@@ -1,0 +1,150 @@
+"""Operators that devices lack, in terms of those that they have."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+import numpy as np
+import onnx_ir as ir
+
+from fusions.analysis.fact import register
+from fusions.graph import FLOATS, Type, attribute
+from fusions.rewrite import Match
+from fusions.rewrite.reshaping import shape_of, transpose
+
+Formula = Callable[..., ir.Value]
+FORMULAS: dict[str, Formula] = {}
+"""A formula gets the match and the root's inputs, which may have been given a narrower type."""
+
+_formula = partial(register, FORMULAS)
+
+
+@_formula("Or")
+def _or(m: Match, a: ir.Value, b: ir.Value) -> ir.Value:
+    return m.op.Not(m.op.And(m.op.Not(a), m.op.Not(b)))
+
+
+@_formula("Xor")
+def _xor(m: Match, a: ir.Value, b: ir.Value) -> ir.Value:
+    return m.op.Not(m.op.Equal(m.cast(a, Type.INT32), m.cast(b, Type.INT32)))
+
+
+@_formula("And")
+def _and(m: Match, a: ir.Value, b: ir.Value) -> ir.Value:
+    return m.cast(m.op.Mul(m.cast(a, Type.INT32), m.cast(b, Type.INT32)), Type.BOOL)
+
+
+@_formula("Sum")
+def _sum(m: Match, *terms: ir.Value) -> ir.Value:
+    return reduce(m.op.Add, terms)
+
+
+@_formula("Mean")
+def _mean(m: Match, *terms: ir.Value) -> ir.Value:
+    m.require(m.dtype(m.output) == Type.FLOAT, "the sum could overflow")
+    return m.op.Div(reduce(m.op.Add, terms), float(len(terms)))
+
+
+@_formula("Min", "Max")
+def _extreme(m: Match, *inputs: ir.Value) -> ir.Value:
+    m.require(all(map(m.ranges(), inputs)), "a comparison would not pass on a NaN")
+    compare = m.op.Less if m.root.op_type == "Min" else m.op.Greater
+    return reduce(lambda a, b: m.op.Where(compare(a, b), a, b), inputs)
+
+
+@_formula("Neg")
+def _neg(m: Match, x: ir.Value) -> ir.Value:
+    return m.op.Sub(0, x)
+
+
+@_formula("Abs")
+def _abs(m: Match, x: ir.Value) -> ir.Value:
+    return m.op.Where(m.op.Less(x, 0), m.op.Sub(0, x), x)
+
+
+@_formula("Sign")
+def _sign(m: Match, x: ir.Value) -> ir.Value:
+    return m.op.Where(m.op.Greater(x, 0), 1, m.op.Where(m.op.Less(x, 0), -1, x))
+
+
+@_formula("Mod")
+def _mod(m: Match, a: ir.Value, b: ir.Value) -> ir.Value:
+    ranges = m.ranges()
+    plain = ranges.within(m.input(0), 0, np.inf) and ranges.within(m.input(1), 1, np.inf)
+    m.require(plain and m.dtype(a) not in FLOATS, "its operands are not positive integers")
+    return m.op.Sub(a, m.op.Mul(m.op.Div(a, b), b))
+
+
+@_formula("Round")
+def _round(m: Match, x: ir.Value) -> ir.Value:
+    """Round half to even. Every step is exact, which adding one half would not be."""
+    size = m.op.Abs(x)
+    below = m.op.Floor(size)
+    rest = m.op.Sub(size, below)
+    odd = m.op.Greater(below, m.op.Mul(m.op.Floor(m.op.Mul(below, 0.5)), 2.0))
+    up = m.op.Where(odd, m.cast(m.op.Not(m.op.Less(rest, 0.5)), m.dtype(x)), m.cast(m.op.Greater(rest, 0.5), m.dtype(x)))
+    rounded = m.op.Add(below, up)
+    return m.op.Where(m.op.Less(x, 0.0), m.op.Neg(rounded), rounded)
+
+
+@_formula("LogSoftmax")
+def _log_softmax(m: Match, x: ir.Value) -> ir.Value:
+    rank, modern = len(m.shape(x)), m.workspace.opset >= 13
+    axis = m.site().axis(-1 if modern else 1, rank)
+    axes = [axis] if modern else list(range(axis, rank))
+    wide = m.cast(x, Type.FLOAT)
+    shifted = m.op.Sub(wide, m.op.ReduceMax(wide, axes=axes))
+    total = m.op.ReduceSum(m.op.Exp(shifted), axes=axes)
+    return m.cast(m.op.Sub(shifted, m.op.Log(total)), m.dtype(x))
+
+
+@_formula("Softsign")
+def _softsign(m: Match, x: ir.Value) -> ir.Value:
+    return m.op.Div(x, m.op.Add(m.op.Abs(x), 1.0))
+
+
+@_formula("Selu")
+def _selu(m: Match, x: ir.Value) -> ir.Value:
+    default = m.site().signature.default
+    alpha, gamma = (attribute(m.root, name, default(name)) for name in ("alpha", "gamma"))
+    return m.op.Mul(m.op.Elu(x, alpha=alpha), gamma)
+
+
+@_formula("Celu")
+def _celu(m: Match, x: ir.Value) -> ir.Value:
+    alpha = attribute(m.root, "alpha", 1.0)
+    m.require(alpha > 0, "its alpha is not positive")
+    return m.op.Mul(m.op.Elu(m.op.Div(x, alpha)), alpha)
+
+
+@_formula("ConstantOfShape")
+def _fill(m: Match, shape: ir.Value) -> ir.Value:
+    fill = attribute(m.root, "value")
+    content = np.zeros((), np.float32) if fill is None else fill.numpy().reshape(())
+    narrow = content.dtype == np.int64 and abs(content.item()) < 2**31
+    return m.op.Expand(content.astype(np.int32) if narrow else content, shape)
+
+
+@_formula("Shape")
+def _shape(m: Match, x: ir.Value) -> ir.Value:
+    return m.copy(m.root, m.cast(x, Type.FLOAT))
+
+
+@_formula("Size")
+def _size(m: Match, x: ir.Value) -> ir.Value:
+    return m.op.ReduceProd(shape_of(m, x), keepdims=0)
+
+
+@_formula("com.microsoft.FusedMatMul")
+def _fused_mat_mul(m: Match, *pair: ir.Value) -> ir.Value:
+    batched = attribute(m.root, "transBatchA") or attribute(m.root, "transBatchB")
+    m.require(not batched and min(len(m.shape(v)) for v in pair) >= 2, "it transposes batches")
+    sides = []
+    for value, flag in zip(pair, ("transA", "transB")):
+        *others, rows, columns = range(len(m.shape(value)))
+        sides.append(transpose(m, value, (*others, columns, rows)) if attribute(m.root, flag) else value)
+    return m.op.MatMul(m.op.Mul(sides[0], attribute(m.root, "alpha", 1.0)), sides[1])
+
+
+@_formula("com.microsoft.BiasGelu")
+def _bias_gelu(m: Match, x: ir.Value, bias: ir.Value) -> ir.Value:
+    return m.ms.Gelu(m.op.Add(x, bias))

@@ -1,0 +1,62 @@
+import numpy as np
+import onnx_ir as ir
+
+from fusions.analysis.evaluate import evaluate
+from fusions.analysis.operators import ELEMENTWISE
+from fusions.analysis.ranges import Ranges
+from fusions.graph import Type, array, attribute, constant, kind, operands
+from fusions.rewrite import Kind, Match, Replacement, op, rule, var
+
+_FEWEST_NODES, _MOST_NODES = 5, 48
+
+table, index = var(), var()
+
+
+@rule(op.Gather(table, index, ...), kind=Kind.LOWERING)
+def index_tabulation(m: Match) -> Replacement:
+    """Where a table's index is a formula of one integer that levels off, as the buckets of a
+    relative position bias are, gather from the tabulated result."""
+    source = m[index].producer()
+    if source is None or constant(m[table]) is None or not m.workspace.placement.falls_back(source):
+        return None
+    argument, formula = _formula(m, m[index])
+    if len(formula) < _FEWEST_NODES or attribute(m.root, "axis", 0):
+        return None
+    content = m.need(array(m[table], limit=1 << 12), "the table is large")
+    low, high = m.need(m.ranges()(argument), "its argument is unbounded")
+
+    def is_level(start: float, end: float) -> bool:
+        bounds = Ranges(m.facts, {argument: (start, end)})(m[index]) if start <= end else (0, 0)
+        return bounds is not None and bounds[0] == bounds[1]
+
+    reaches = (2**k for k in range(4, 12) if is_level(2**k, high) and is_level(low, -(2**k)))
+    # Twice as far, so that no difference in rounding from our own bounds can matter.
+    reach = 2 * m.need(next(reaches, None), "the index does not level off")
+    arguments = np.arange(max(low, -reach), min(high, reach) + 1, dtype=np.int64)
+    found = m.need(evaluate(formula, m.workspace.model, {argument: arguments}), "it cannot be run")
+    indices = found[0].ravel()
+    m.require(len(indices) and -len(content) <= indices.min() <= indices.max() < len(content), "it is out of range")
+    first, last = int(arguments[0]), int(arguments[-1])
+    m.include(*formula)
+    return m.op.Gather(content[indices], m.op.Sub(m.op.Clip(argument, min=first, max=last), first))
+
+
+def _formula(m: Match, result: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
+    """Return the earliest int64 value of which `result` is an elementwise function, and how."""
+    nodes: list[ir.Node] = []
+    best: tuple[ir.Value, list[ir.Node]] = result, []
+    frontier = {result}
+    while frontier and len(nodes) < _MOST_NODES:
+        producers = [value.producer() for value in frontier]
+        known = [node for node in producers if node is not None and node.graph is m.graph]
+        latest = max(known, key=m.workspace.positions.__getitem__, default=None)
+        if latest is None or kind(latest) not in ELEMENTWISE:
+            break
+        nodes.insert(0, latest)
+        frontier.remove(latest.outputs[0])
+        frontier.update(value for value in operands(latest) if array(value, limit=1) is None)
+        if len(frontier) == 1:
+            (only,) = frontier
+            if m.fact(only).dtype == Type.INT64 and m.shape(only) == m.shape(result):
+                best = only, nodes.copy()
+    return best

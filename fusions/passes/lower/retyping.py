@@ -1,0 +1,96 @@
+"""Run an integer or boolean operator in a type that the device has, where no value changes."""
+
+from collections.abc import Iterator, Sequence
+
+import onnx_ir as ir
+
+from fusions.analysis.operators import COMPARISONS, RESHAPES, SELECTIONS
+from fusions.analysis.ranges import Ranges
+from fusions.graph import INTEGERS, Type, array, kind, operands, uses
+from fusions.passes.lower.formulas import FORMULAS
+from fusions.providers.traits import HOST_INPUTS
+from fusions.rewrite import Match
+from fusions.rewrite.reshaping import reshape, size
+
+LIMITS = {Type.INT32: 2**31 - 1, Type.FLOAT: 2**24}
+"""The largest magnitude up to which each carrier holds every integer."""
+
+_EXACT_IN_FLOAT = frozenset(
+    {*SELECTIONS, *COMPARISONS, "Concat", "Where", "Min", "Max", "Clip", "Abs", "Neg", "Cast"}
+    | {"GatherElements", "GatherND", "Trilu", "Pad", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin"}
+)
+_EXACT_IN_INT32 = _EXACT_IN_FLOAT | {"Add", "Sub", "Mul", "Div", "Mod", "Range", "CumSum", "Sign"}
+
+
+def attempts(m: Match, ranges: Ranges) -> Iterator[Sequence[ir.Value]]:
+    """Yield ways to compute the root's outputs, the cheapest first."""
+    node, name = m.root, kind(m.root)
+    if name in FORMULAS:
+        yield [_restored(m, FORMULAS[name](m, *operands(node)), m.output)]
+    signature = m.site().signature
+    variable = signature.input(1 if name == "Where" else 0)[1]
+    slots = [i for i, v in enumerate(node.inputs) if v and signature.input(i)[1] == variable]
+    results = [v for i, v in enumerate(node.outputs) if signature.output(i)[1] == variable]
+    original = m.dtype(node.inputs[slots[0]]) if slots else None
+    if original not in (*INTEGERS, Type.BOOL):
+        return
+    for carrier, exact in ((Type.INT32, _EXACT_IN_INT32), (Type.FLOAT, _EXACT_IN_FLOAT)):
+        typed = [*map(m.input, slots), *results]
+        if name not in exact or not all(fits(m, ranges, value, carrier) for value in typed):
+            continue
+        inputs = list(node.inputs)
+        for slot in slots:
+            on_host = slot in HOST_INPUTS.get(name, ())
+            inputs[slot] = carried(m, m.input(slot), carrier, on_host=on_host)
+        yield [_restored(m, new, old) for new, old in zip(m.copy_all(node, *inputs), node.outputs)]
+        if name in FORMULAS:
+            yield [_restored(m, FORMULAS[name](m, *filter(None, inputs)), m.output)]
+
+
+def fits(m: Match, ranges: Ranges, value: ir.Value, carrier: Type, depth: int = 6) -> bool:
+    """Return whether a carrier holds every element that the value has in a run that succeeds."""
+    limit = LIMITS[carrier]
+    if ranges.within(value, -limit, limit):
+        return True
+    if value.is_graph_output() or not depth or not uses(value):
+        return False
+    for reader, index in uses(value):
+        name, source = kind(reader), reader.inputs[0]
+        if name == "Gather" and index == 1 and (shape := m.fact(source).shape):
+            # An index that is out of range makes the run fail.
+            bounded = m.sizes.bounds(shape[m.site(reader).axis(0, len(shape))])[1] <= limit
+            bounded |= carrier == Type.INT32
+        elif name == "Add" or (name in RESHAPES and index == 0):
+            rising = name != "Add" or all(ranges.within(v, 0, 2**62) for v in operands(reader))
+            bounded = rising and fits(m, ranges, reader.outputs[0], carrier, depth - 1)
+        else:
+            bounded = name == "Shape"
+        if not bounded:
+            return False
+    return not all(kind(reader) == "Shape" for reader, _ in uses(value))
+
+
+def is_one_size(m: Match, value: ir.Value) -> bool:
+    """Return whether a value is a single size, which can reach the device without a copy."""
+    fact = m.fact(value)
+    return fact.items is not None and len(fact.items) == 1 and m.workspace.opset >= 11
+
+
+def carried(m: Match, value: ir.Value, carrier: Type, *, on_host: bool = False) -> ir.Value:
+    if (content := array(value)) is not None:
+        return m.constant(content.astype(carrier.numpy()))
+    if not on_host and is_one_size(m, value) and m.dtype(value) != Type.BOOL:
+        # Range reads its bounds on the host and writes on the device.
+        (item,) = m.fact(value).items or ()
+        ends = (m.cast(size(m, end), Type.INT32) for end in (item, item + 1))
+        counted = m.op.Range(*ends, 1)
+        m.facts[counted] = m.fact(counted)._replace(shape=(1,))
+        value = reshape(m, counted, m.shape(value))
+    return m.cast(value if m.dtype(value) == Type.BOOL else m.cast(value, Type.INT32), carrier)
+
+
+def _restored(m: Match, new: ir.Value, old: ir.Value) -> ir.Value:
+    """Cast back by way of int32, which the next operator's own cast can then cancel."""
+    if m.dtype(new) == Type.FLOAT and m.dtype(old) in INTEGERS:
+        new = m.cast(new, Type.INT32)
+    return m.cast(new, m.dtype(old))

@@ -1,0 +1,1 @@
+"""Passes that put a model in the form that all others expect."""

@@ -1,0 +1,1 @@
+"""Passes that clear away what exporters leave behind."""

@@ -1,0 +1,90 @@
+import onnx_ir as ir
+
+from fusions.analysis.operators import BROADCASTS, RESHAPES
+from fusions.analysis.shapes import slice_bounds
+from fusions.graph import FLOATS, INTEGERS, Type, array, attribute, operands, producer
+from fusions.rewrite import Kind, Match, Replacement, any_op, op, rule, var
+
+# The operand that changes nothing, and whether it may also stand on the left.
+_NEUTRAL = {"Add": (0, True), "Mul": (1, True), "And": (1, True), "Or": (0, True)}
+_NEUTRAL |= {"Sub": (0, False), "Div": (1, False), "Pow": (1, False)}
+
+x = var()
+
+
+@rule(any_op(*RESHAPES, "Expand", "Tile"), kind=Kind.CLEANUP)
+def no_op_elimination(m: Match) -> Replacement:
+    """Remove operators that return their input, and broadcasts that the next operator implies."""
+    return m.input() if m.shape(m.input()) == m.shape(m.output) else None
+
+
+@no_op_elimination.rule(any_op("Slice"))
+def _slice(m: Match) -> Replacement:
+    shape = m.shape(m.input())
+    whole = all(span == (0, shape[axis], 1) for axis, span in slice_bounds(m.site()).items())
+    return m.input() if whole else None
+
+
+@no_op_elimination.rule(any_op("Pad"))
+def _pad(m: Match) -> Replacement:
+    pads = m.site().numbers("pads")
+    return m.input() if pads and not any(pads) else None
+
+
+@no_op_elimination.rule(any_op("Concat", "Sum", "Mean", "Min", "Max"))
+def _of_one(m: Match) -> Replacement:
+    return m.input() if len(m.root.inputs) == 1 else None
+
+
+@no_op_elimination.rule(any_op("Split"))
+def _into_one(m: Match) -> Replacement:
+    return m.input() if len(m.root.outputs) == 1 else None
+
+
+@no_op_elimination.rule(op.Not(op.Not(x)))
+def _double_negation(m: Match) -> Replacement:
+    return m[x]
+
+
+@no_op_elimination.rule(any_op(*_NEUTRAL))
+def _neutral_operand(m: Match) -> Replacement:
+    neutral, either_side = _NEUTRAL[m.root.op_type]
+    for index in (1, 0) if either_side else (1,):
+        content, other = array(m.input(index), limit=1 << 14), m.input(1 - index)
+        if content is None or not (content == neutral).all():
+            continue
+        if not content.ndim or m.shape(other) == m.shape(m.output):
+            return other
+    return None
+
+
+@no_op_elimination.rule(any_op("Where"))
+def _decided_choice(m: Match) -> Replacement:
+    condition = array(m.input(), limit=1 << 14)
+    if condition is None or condition.any() != condition.all():
+        return None
+    chosen = m.input(1 if condition.all() else 2)
+    return chosen if m.shape(chosen) == m.shape(m.output) else None
+
+
+@no_op_elimination.rule(any_op(*BROADCASTS, "MatMul"))
+def _implied_broadcast(m: Match) -> Replacement:
+    inputs = operands(m.root)
+    for index, value in enumerate(inputs):
+        if (node := producer(value, "Expand", "ConstantOfShape")) is None:
+            continue
+        narrow = [*inputs[:index], _before_broadcast(m, node), *inputs[index + 1 :]]
+        if m.root.op_type == "MatMul" and m.shape(narrow[index])[-2:] != m.shape(value)[-2:]:
+            continue
+        if m.shape(result := m.copy(m.root, *narrow)) == m.shape(m.output):
+            m.include(node)
+            return result
+    return None
+
+
+def _before_broadcast(m: Match, node: ir.Node) -> ir.Value:
+    if node.op_type == "Expand":
+        return operands(node)[0]
+    m.require(m.dtype(node.outputs[0]) in {*FLOATS, *INTEGERS, Type.BOOL}, "its type is exotic")
+    fill = attribute(node, "value")
+    return m.constant(0.0, Type.FLOAT) if fill is None else m.constant(fill.numpy().reshape(()))

@@ -1,0 +1,61 @@
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from fusions.analysis.dims import Shape
+from fusions.analysis.layout import Layout, inverted
+from fusions.analysis.operators import VIEWS
+from fusions.analysis.views import count_transposes, layout_of, permutation, view_chain
+from fusions.graph import operands, sole_reader
+from fusions.rewrite import Kind, Match, Replacement, any_op, op, rule, var
+from fusions.rewrite.reshaping import reshape, transpose
+
+x = var()
+inner = op.Transpose(x, ...)
+
+
+@rule(op.Transpose(inner, ...), kind=Kind.CLEANUP)
+def view_merging(m: Match) -> Replacement:
+    """Reduce any chain of Reshape, Squeeze, Unsqueeze, Flatten and Transpose to the fewest."""
+    first, second = permutation(m.node(inner), m.facts), permutation(m.root, m.facts)
+    m.require(len(first) == len(second), "the ranks differ")
+    return transpose(m, m[x], [first[axis] for axis in second])
+
+
+@view_merging.rule(any_op(*VIEWS))
+def _chain(m: Match) -> Replacement:
+    _, whole = view_chain(m.output)
+    if len(whole) == 1 and m.root.op_type != "Transpose":
+        return None
+    goal = m.shape(m.output)
+    for chain in (whole[start:] for start in range(len(whole))):
+        if (layout := layout_of(chain, m.facts)) is None:
+            continue
+        source = operands(chain[0])[0]
+        before, perm = min(_plans(layout, m.shape(source), goal), key=lambda p: _cost(m, source, *p))
+        shared = [i for i, node in enumerate(chain[:-1]) if sole_reader(node.outputs[0]) is None]
+        freed = chain[max(shared, default=-1) + 1 :]
+        cost, saving = _cost(m, source, before, perm), (count_transposes(freed), len(freed))
+        if cost < saving or (cost == saving and len(freed) < len(chain)):
+            m.include(*chain)
+            return reshape(m, transpose(m, reshape(m, source, before), perm), goal)
+    return None
+
+
+def _plans(layout: Layout, source: Shape, goal: Shape) -> Iterator[tuple[Shape, list[int]]]:
+    """Yield ways to realize a layout, each as the shape to transpose and the perm."""
+    if layout.moves_nothing:
+        yield source, list(range(len(source)))
+        return
+    if (perm := layout.as_transpose_to(goal)) is not None:
+        yield tuple(goal[axis] for axis in inverted(perm)), perm
+    if (back := layout.inverse().as_transpose_to(source)) is not None:
+        yield source, inverted(back)
+    yield layout.factors, list(layout.order)
+
+
+def _cost(m: Match, source: ir.Value, before: Shape, perm: list[int]) -> tuple[int, int]:
+    """Count the transposes, which move data, and then all nodes."""
+    moves = int(perm != sorted(perm))
+    after = tuple(before[axis] for axis in perm)
+    return moves, moves + (before != m.shape(source)) + (after != m.shape(m.output))

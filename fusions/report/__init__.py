@@ -1,0 +1,1 @@
+"""What a run found and did, as data, as text and as a page."""

@@ -1,0 +1,119 @@
+"""The report, and its versioned JSON form."""
+
+import dataclasses
+import json
+from typing import Any
+
+from fusions.errors import ModelError
+
+FORMAT = "fusions.report"
+VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Operator:
+    op: str
+    domain: str
+    opset: int | None
+    since: int | None
+    """The version of the operator's schema that the opset selects."""
+    types: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Node(Operator):
+    name: str
+    owner: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Fallback(Operator):
+    """Nodes that are alike, and that are on the CPU for the same cause."""
+
+    cause: str
+    detail: str
+    remedy: str
+    nodes: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Copy:
+    direction: str
+    value: str
+    type: str
+    node: str
+    """The node that causes it."""
+    op: str
+    cause: str
+    shape_only: bool
+    """Whether its readers want only its shape, or only give it another."""
+    graph: str
+    """The subgraph that it is in; empty for the main graph."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """A near miss, named for its pass, or a hazard, named for itself."""
+
+    name: str
+    reason: str
+    nodes: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """One model on one target."""
+
+    ops: dict[str, int]
+    owners: dict[str, int]
+    fallbacks: list[Fallback]
+    copies: list[Copy]
+    """Worst first."""
+    hazards: list[Finding]
+
+    @property
+    def nodes(self) -> int:
+        return sum(self.ops.values())
+
+    @property
+    def readbacks(self) -> int:
+        return sum(copy.direction == "readback" for copy in self.copies)
+
+    @property
+    def uploads(self) -> int:
+        return len(self.copies) - self.readbacks
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    provider: str | None
+    before: Survey
+    after: Survey
+    rewrites: dict[str, int]
+    """How often each pass applied."""
+    near_misses: list[Finding]
+    notes: list[str]
+    nodes: list[Node] = dataclasses.field(default_factory=list)
+    """Every node of the input, if `explain` was asked for them."""
+
+    def to_json(self) -> str:
+        content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+        return json.dumps(content, indent=1) + "\n"
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Report":
+        try:
+            data = json.loads(text)
+            if data.pop("format") != FORMAT or data.pop("version") > VERSION:
+                raise ModelError("that is not a report, or is one from a newer fusions")
+            near_misses = [Finding(**each) for each in data["near_misses"]]
+            surveys = {key: _survey(data[key]) for key in ("before", "after")}
+            nodes = [Node(**each) for each in data["nodes"]]
+            return cls(**data | surveys | {"near_misses": near_misses, "nodes": nodes})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ModelError(f"that is not a report ({error!r})") from error
+
+
+def _survey(data: dict[str, Any]) -> Survey:
+    kinds = {"fallbacks": Fallback, "copies": Copy, "hazards": Finding}
+    return Survey(**data | {key: [kind(**each) for each in data[key]] for key, kind in kinds.items()})

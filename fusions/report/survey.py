@@ -1,0 +1,138 @@
+"""Describe a model as its target would run it."""
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from fusions.analysis import dims
+from fusions.analysis.schemas import signature_of, type_name
+from fusions.graph import count_ops, kind, label, operands, walk
+from fusions.providers import copies, names
+from fusions.providers.hazards import hazards
+from fusions.providers.placement import Placement
+from fusions.providers.support import Cause, Miss
+from fusions.report.data import Copy, Fallback, Finding, Node, Operator, Survey
+
+REMEDIES = {
+    Cause.NO_KERNEL: "`fusions optimize` rewrites it where it can do so exactly and save a copy; "
+    "otherwise export the model without it",
+    Cause.VERSION: "`fusions optimize` lowers the opset where every node allows it; otherwise "
+    "export at an opset that the kernel covers",
+    Cause.TYPE: "`fusions optimize` changes the type where it can prove that no value changes; "
+    "otherwise export with a type that the kernel has",
+    Cause.NEEDS_INT64: "`fusions optimize` narrows it where it can prove that safe; otherwise "
+    "export int32, or run with enableInt64 (which computes on 32 bits) and pass --enable-int64",
+    Cause.VETO: "`fusions optimize` restates it as MultiHeadAttention, unless it has a past",
+    Cause.SHAPE_ARITHMETIC: "none is needed; fixing sizes with --dim removes it",
+    Cause.PINNED: "remove its `fusions.provider` entry, or the --assign that sets it",
+}
+_TYPICAL_LENGTH = 64
+
+
+def survey(placement: Placement) -> Survey:
+    nodes = list(walk(placement.facts.model.graph))
+    owners = Counter(filter(None, map(placement.owner, nodes)))
+    found = (
+        (hazard.name, hazard.effect, node)
+        for node in nodes
+        for hazard in hazards(node, placement.owner(node), placement.target, placement.facts)
+    )
+    return Survey(
+        count_ops(placement.facts.model.graph),
+        dict(owners.most_common()),
+        _fallbacks(nodes, placement),
+        _copies(placement) if placement.target.is_device else [],
+        findings(found),
+    )
+
+
+def findings(found: Iterable[tuple[str, str, ir.Node]]) -> list[Finding]:
+    groups = defaultdict(list)
+    for name, reason, node in found:
+        groups[name, reason].append(label(node))
+    return [Finding(name, reason, nodes) for (name, reason), nodes in groups.items()]
+
+
+def listing(placement: Placement) -> list[Node]:
+    return [
+        Node(*dataclasses.astuple(_operator(node, placement)), label(node), placement.owner(node))
+        for node in walk(placement.facts.model.graph)
+    ]
+
+
+def _operator(node: ir.Node, placement: Placement) -> Operator:
+    facts = placement.facts
+
+    def types(values: Iterable[ir.Value]) -> str:
+        found = (facts[value].dtype for value in values if value.name)
+        return ", ".join(dict.fromkeys("?" if each is None else type_name(each) for each in found))
+
+    signature = signature_of(node, facts.model)
+    return Operator(
+        node.op_type,
+        node.domain or "ai.onnx",
+        facts.model.opset_imports.get(node.domain),
+        signature and signature.since,
+        f"{types(operands(node))} -> {types(node.outputs)}",
+    )
+
+
+def _miss(node: ir.Node, placement: Placement) -> Miss | None:
+    miss = placement.why_not(node) if placement.falls_back(node) else None
+    if miss is None or miss.cause is Cause.PINNED or any(map(placement.is_on_device, operands(node))):
+        return miss
+    if node.outputs and placement.facts[node.outputs[0]].items is not None:
+        return Miss(Cause.SHAPE_ARITHMETIC, "it computes a few sizes, which is cheapest on the CPU")
+    return miss
+
+
+def _fallbacks(nodes: list[ir.Node], placement: Placement) -> list[Fallback]:
+    groups = defaultdict(list)
+    for node in nodes if placement.target.provider is not None else ():
+        if (miss := _miss(node, placement)) is not None:
+            groups[_operator(node, placement), miss].append(label(node))
+    found = [
+        Fallback(*dataclasses.astuple(operator), str(cause), detail, REMEDIES[cause], labels)
+        for (operator, (cause, detail)), labels in groups.items()
+    ]
+    return sorted(found, key=lambda each: (each.cause == Cause.SHAPE_ARITHMETIC, -len(each.nodes)))
+
+
+def _copies(placement: Placement) -> list[Copy]:
+    """Order the copies: a readback stalls the device, and then a larger one costs more."""
+
+    def weight(copy: copies.Copy) -> tuple[int, int]:
+        volume = dims.product(placement.facts[copy.value].shape or ())
+        size = sum(c * _TYPICAL_LENGTH ** len(atoms) for atoms, c in dims.terms(volume).items())
+        return list(copies.Direction).index(copy.direction), -size
+
+    return [_copy(each, placement) for each in sorted(copies.copies(placement), key=weight)]
+
+
+def _copy(copy: copies.Copy, placement: Placement) -> Copy:
+    value, direction, readers = copy
+    source, fact = value.producer(), placement.facts[value]
+    node = source if direction is copies.Direction.UPLOAD and source else readers[0]
+    if (miss := _miss(node, placement)) is not None:
+        cause = f"{node.op_type} is on the CPU: {miss.detail}"
+    elif direction is copies.Direction.READBACK:
+        cause = f"{node.op_type} reads this input on the CPU"
+    elif source is None:
+        cause = f"it is an input that {names.short(placement.owner(node))} reads"
+    else:
+        cause = f"{node.op_type} leaves its result on the CPU"
+    shape = "[?]" if fact.shape is None else str(list(fact.shape))
+    graph = readers[0].graph
+    return Copy(
+        str(direction),
+        value.name or "",
+        f"{'?' if fact.dtype is None else type_name(fact.dtype)}{shape}",
+        label(node),
+        node.op_type,
+        cause,
+        direction is not copies.Direction.INPUT
+        and all(kind(r) in ("Shape", "Size", "Reshape") and r.inputs[0] is value for r in readers),
+        "" if graph is None or graph is placement.facts.model.graph else graph.name or "subgraph",
+    )

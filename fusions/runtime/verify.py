@@ -1,0 +1,206 @@
+"""Run two models on the same inputs and compare every output."""
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from fusions import files, interop
+from fusions.analysis.operators import RANDOM
+from fusions.errors import RunError
+from fusions.files.reader import TEXT_FORMATS
+from fusions.graph import Type, operand, walk
+from fusions.interop import ModelLike
+from fusions.providers.names import CPU, JS, short
+from fusions.providers.target import Target
+from fusions.runtime import session
+from fusions.runtime.child import Child
+from fusions.runtime.compare import TOLERANCES, difference
+from fusions.runtime.feeds import UNUSUAL, USUAL, make_feed
+from fusions.runtime.session import Feed, Setup
+
+Feeds = Sequence[Mapping[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    same: bool
+    summary: str
+    error: float = 0.0
+    """The largest relative error in any output."""
+
+    def __bool__(self) -> bool:
+        return self.same
+
+
+def verify(
+    original: ModelLike,
+    other: ModelLike,
+    ep: str | None = None,
+    *,
+    feeds: Feeds | None = None,
+    tolerance: float | None = None,
+    enable_int64: bool = False,
+    graph_capture: bool = False,
+) -> Verdict:
+    """Compare `other` on a provider with `original` on the CPU.
+
+    Inputs are made up unless `feeds` gives them. Raise `RunError` if the original cannot be run.
+    """
+    target = Target.create(ep, enable_int64=enable_int64, graph_capture=graph_capture)
+    with Verifier(original, other, target, feeds, tolerance) as verifier:
+        return verifier.compare(other)
+
+
+def setup_for(target: Target) -> Setup:
+    """JSEP exists only in a browser, so its models are run on the CPU provider."""
+    provider = CPU if target.provider in (None, JS) else target.provider
+    return Setup(
+        provider or CPU,
+        enable_int64=target.enable_int64,
+        graph_capture=target.graph_capture,
+        cpu_fallback=target.cpu_fallback or provider == CPU,
+    )
+
+
+class Verifier(contextlib.ExitStack):
+    """Holds an original's outputs, on inputs that suit both it and the model `like`."""
+
+    def __init__(
+        self,
+        original: ModelLike,
+        like: ModelLike,
+        target: Target,
+        feeds: Feeds | None = None,
+        tolerance: float | None = None,
+    ) -> None:
+        super().__init__()
+        with contextlib.ExitStack() as stack:
+            self._child = stack.enter_context(Child())
+            self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            self._setup, self._original = setup_for(target), self._as_file(original, "original")
+            model = files.load(self._original)
+            _narrow_inputs(model, interop.to_ir(like))
+            self._tolerance = tolerance or _coarsest_tolerance(model)
+            self._feeds, self._wanted = self._run_original(model, feeds)
+            self._random = self._random_outputs(model)
+            self._on_provider: list[Feed | RunError] | None = None
+            self.push(stack.pop_all())
+
+    def compare(self, other: ModelLike, *, unfinished: bool = False) -> Verdict:
+        """`unfinished` marks a model that may still need the CPU, whatever the target says."""
+        setup = self._setup
+        if unfinished:
+            setup = dataclasses.replace(setup, cpu_fallback=True, graph_capture=False)
+        where = short(setup.provider)
+        self._child(session.check_available, setup.provider)
+        try:
+            outcomes = self._child(session.run, self._as_file(other, "other"), setup, self._feeds)
+        except RunError as error:
+            return Verdict(False, f"The second model does not load on {where}: {error}.")
+        worst = 0.0
+        for index, got in enumerate(outcomes):
+            error_found, fault = self._judge(self._wanted[index], got)
+            if fault and setup.provider != CPU and self._provider_agrees(index, got):
+                fault = None
+            if fault:
+                sizes = ", ".join(f"{k}{list(getattr(v, 'shape', ()))}" for k, v in list(self._feeds[index].items())[:4])
+                return Verdict(False, f"On {where}, with inputs {sizes}, {fault}.", error_found)
+            worst = max(worst, error_found)
+        summary = f"Verified on {where} with {len(outcomes)} sets of inputs"
+        summary += f"; the largest relative error is {worst:.1e}."
+        if self._random:
+            summary += f" Random outputs were not compared: {', '.join(sorted(self._random))}."
+        return Verdict(True, summary, worst)
+
+    def _as_file(self, model: ModelLike, name: str) -> Path:
+        if isinstance(model, str | Path) and Path(model).suffix not in TEXT_FORMATS:
+            if Path(model).is_file() and not Path(model).is_symlink():
+                return Path(model)
+        files.save(interop.to_ir(model), self._folder / f"{name}.onnx")
+        return self._folder / f"{name}.onnx"
+
+    def _run_original(self, model: ir.Model, given: Feeds | None) -> tuple[list[Feed], list[Feed]]:
+        failure = None
+        for sizes in (USUAL, UNUSUAL) if given is None else ((),):
+            feeds = [dict(each) for each in given or ()]
+            feeds += [make_feed(model, each, seed) for seed, each in enumerate(sizes)]
+            try:
+                outcomes = self._reference(feeds)
+            except RunError as error:
+                raise RunError(f"nothing was verified: the original does not load: {error}") from error
+            good = [(f, o) for f, o in zip(feeds, outcomes) if not isinstance(o, RunError)]
+            failure = failure or next((o for o in outcomes if isinstance(o, RunError)), None)
+            if good and not (given and failure):
+                return [feed for feed, _ in good], [outputs for _, outputs in good]
+        hint = "" if given else " (inputs were made up; give your own with --inputs)"
+        raise RunError(f"nothing was verified: the original does not run{hint}: {failure}")
+
+    def _reference(self, feeds: list[Feed]) -> list[Feed | RunError]:
+        """Run the original on the CPU or, if it has operators that only the provider has, there."""
+        try:
+            return self._child(session.run, self._original, Setup(optimize=False), feeds)
+        except RunError:
+            if self._setup.provider == CPU:
+                raise
+            return self._child(session.run, self._original, Setup(self._setup.provider, False), feeds)
+
+    def _random_outputs(self, model: ir.Model) -> set[str]:
+        graphs = (model.graph, *(function.graph for function in model.functions.values()))
+        draws = (n for graph in graphs for n in walk(graph) if n.op_type in RANDOM)
+        if not any(node.op_type != "Dropout" or operand(node, 2) for node in draws):
+            return set()
+        runs = self._reference(self._feeds * 2)[len(self._feeds) :]
+        random = {
+            name
+            for first, again in zip(self._wanted, runs)
+            for name in first
+            if isinstance(again, RunError) or difference(first[name], again[name], 1e-12)[1]
+        }
+        if random == self._wanted[0].keys():
+            raise RunError("nothing was verified: every output of the original is random")
+        return random
+
+    def _judge(self, wanted: Feed, got: Feed | RunError) -> tuple[float, str | None]:
+        if isinstance(got, RunError):
+            return 0.0, f"the second model fails: {got}"
+        if list(wanted) != list(got):
+            return 0.0, f"the outputs are {list(got)}, not {list(wanted)}"
+        worst = 0.0
+        for name in (name for name in wanted if name not in self._random):
+            error, fault = difference(wanted[name], got[name], self._tolerance)
+            if fault:
+                return error, f"output {name!r} {fault}"
+            worst = max(worst, error)
+        return worst, None
+
+    def _provider_agrees(self, index: int, got: Feed | RunError) -> bool:
+        """A provider may itself be far from the CPU. To match the original there is enough."""
+        if self._on_provider is None:
+            setup = Setup(self._setup.provider, optimize=False)
+            try:
+                self._on_provider = self._child(session.run, self._original, setup, self._feeds)
+            except RunError as error:
+                self._on_provider = [error] * len(self._feeds)
+        there = self._on_provider[index]
+        return not isinstance(there, RunError) and self._judge(there, got)[1] is None
+
+
+def _narrow_inputs(model: ir.Model, other: ir.Model) -> None:
+    """Take over the sizes that the other model has fixed."""
+    shapes = {value.name: value.shape for value in other.graph.inputs}
+    for value in model.graph.inputs:
+        fixed = shapes.get(value.name)
+        if fixed is not None and value.shape is not None and len(fixed) == len(value.shape):
+            value.shape = ir.Shape([a if isinstance(a, int) else b for a, b in zip(fixed, value.shape)])
+
+
+def _coarsest_tolerance(model: ir.Model) -> float | None:
+    """A model that computes in fp16 is only as exact as that, whatever its outputs' type."""
+    types = {value.dtype for value in model.graph.initializers.values()}
+    types |= {n.attributes.get_int("to") for n in walk(model.graph) if n.op_type == "Cast"}
+    return TOLERANCES["float16"] if Type.FLOAT16 in types else None
