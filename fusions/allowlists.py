@@ -38,6 +38,9 @@ LEVEL_2: dict[str, set[str] | None] = {
     "StandardRotaryLowering": {WEBGPU, JS},
     "ForeignFusionLowering": {WEBGPU, JS},
     "IndexTabulation": {WEBGPU, JS},
+    "EinsumLowering": {CPU, WEBGPU, JS},
+    "GemmTransposeFolding": {WEBGPU},
+    "GemmUnwrapping": {WEBGPU},
     "OpsetLowering": {WEBGPU, JS},
     "FallbackLowering": {WEBGPU, JS},
     "GeluFusion": {CPU, ACL, CUDA, DML, WEBGPU},
@@ -52,7 +55,6 @@ LEVEL_2: dict[str, set[str] | None] = {
     "SkipLayerNormFusion": {CPU, ACL, CUDA, DML, WEBGPU, JS},
     "SkipRmsNormFusion": {CPU, WEBGPU, JS},
     "ChannelOrderFolding": {CPU, WEBGPU, JS},
-    "GemmTransposeFolding": {WEBGPU},
     "ProjectionPacking": {WEBGPU, JS},
     "UploadGathering": {WEBGPU, JS},
 }

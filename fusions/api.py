@@ -186,7 +186,9 @@ def _blame(step: Step | None) -> str:
     if step is None:
         return "The difference is there before any rewrite."
     where = f" to {', '.join(map(repr, step.nodes))}" if step.nodes else ""
-    return f"It first appears when {step.name} is applied{where}; --skip {step.name} leaves that out."
+    return (
+        f"It first appears when {step.name} is applied{where}; --skip {step.name} leaves that out."
+    )
 
 
 def _interface(model: ir.Model) -> list[tuple[object, ...]]:
@@ -215,7 +217,9 @@ def _require_no_fallback(result: Survey, target: Target) -> None:
         for each in result.fallbacks
     ]
     if target.graph_capture:
-        lines += [f"{c.op} ({c.cause}): {c.node!r}" for c in result.copies if c.direction != "input"]
+        lines += [
+            f"{c.op} ({c.cause}): {c.node!r}" for c in result.copies if c.direction != "input"
+        ]
         lines += [f"{each.name} ({each.reason}): {each.nodes[0]!r}" for each in result.hazards]
     if lines:
         goal = "graph capture" if target.graph_capture else "running without the CPU"

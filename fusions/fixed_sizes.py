@@ -8,10 +8,14 @@ from fusions.analysis.facts import Facts
 from fusions.errors import OptionError, unknown
 
 
-def fix_sizes(model: ir.Model, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]) -> None:
+def fix_sizes(
+    model: ir.Model, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
+) -> None:
     """Give named dimensions and whole inputs their lengths. A name means the same everywhere."""
     inputs = {value.name or "": value for value in model.graph.inputs}
-    declared = [name for value in inputs.values() for dim in value.shape or () if (name := _name(dim))]
+    declared = [
+        name for value in inputs.values() for dim in value.shape or () if (name := _name(dim))
+    ]
     lengths = dict(dims)
     for name in dims:
         if name not in declared:
@@ -20,8 +24,12 @@ def fix_sizes(model: ir.Model, dims: Mapping[str, int], shapes: Mapping[str, Seq
         if name not in inputs:
             raise unknown("input", name, inputs)
         old = inputs[name].shape or ir.Shape(shape)
-        stated = [lengths.setdefault(n, new) if (n := _name(dim)) else dim for dim, new in zip(old, shape)]
-        if len(old) != len(shape) or any(isinstance(a, int) and 0 <= a != b for a, b in zip(stated, shape)):
+        stated = [
+            lengths.setdefault(n, new) if (n := _name(dim)) else dim for dim, new in zip(old, shape)
+        ]
+        if len(old) != len(shape) or any(
+            isinstance(a, int) and 0 <= a != b for a, b in zip(stated, shape)
+        ):
             raise OptionError(f"input {name!r} has shape {old}, which cannot become {list(shape)}")
         inputs[name].shape = ir.Shape(shape)
     if any(length < 0 for length in (*dims.values(), *(n for s in shapes.values() for n in s))):
@@ -36,7 +44,9 @@ def declare_outputs(model: ir.Model, facts: Facts) -> None:
     for value in model.graph.outputs:
         found = facts[value].shape
         if found is not None and value.shape is not None and len(found) == len(value.shape):
-            value.shape = ir.Shape([a if isinstance(a, int) else b for a, b in zip(found, value.shape)])
+            value.shape = ir.Shape(
+                [a if isinstance(a, int) else b for a, b in zip(found, value.shape)]
+            )
 
 
 def length_of(dim: int | ir.SymbolicDim, lengths: Mapping[str, int]) -> int | ir.SymbolicDim:

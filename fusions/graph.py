@@ -15,7 +15,9 @@ Use = tuple[ir.Node, int]
 
 MICROSOFT = "com.microsoft"
 FLOATS = frozenset({Type.FLOAT, Type.FLOAT16, Type.BFLOAT16, Type.DOUBLE})
-INTEGERS = frozenset(Type[f"{sign}INT{bits}"] for sign in ("", "U") for bits in (8, 16, 32, 64))
+INTEGERS = frozenset(
+    Type.__members__[f"{sign}INT{bits}"] for sign in ("", "U") for bits in (8, 16, 32, 64)
+)
 
 
 def kind(node: ir.Node) -> str:

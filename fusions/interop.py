@@ -31,7 +31,9 @@ def to_ir(model: ModelLike) -> ir.Model:
         try:
             own = model.clone()
         except (ValueError, RuntimeError) as error:
-            raise ModelError("the model reads a value before defining it; sort its graph") from error
+            raise ModelError(
+                "the model reads a value before defining it; sort its graph"
+            ) from error
         inherit_storage(own, model)
     elif _is_surgeon_graph(model):
         from fusions import surgeon

@@ -10,7 +10,7 @@ from fusions import allowlists
 from fusions.errors import OptionError, unknown
 from fusions.passes import built_in
 from fusions.providers import names
-from fusions.rewrite import Kind, Pass, Stage, Workspace
+from fusions.rewrite import Kind, Pass, Workspace
 from fusions.rewrite.driver import Driver
 from fusions.rewrite.journal import Step
 
@@ -67,15 +67,21 @@ class Pipeline:
         self._passes = rest._passes
         return self
 
-    def allow(self, name: str, providers: Collection[str] | None, *, level: int | None = None) -> Self:
+    def allow(
+        self, name: str, providers: Collection[str] | None, *, level: int | None = None
+    ) -> Self:
         """Replace a pass's allowlist, at one level or at both. None admits every provider."""
         admitted = None if providers is None else set(map(names.resolve, providers))
         for each in self._named(name):
             if level in (None, each.level):
-                self._passes[self._passes.index(each)] = dataclasses.replace(each, providers=admitted)
+                self._passes[self._passes.index(each)] = dataclasses.replace(
+                    each, providers=admitted
+                )
         return self
 
-    def select(self, level: int, only: Collection[str] = (), skip: Collection[str] = ()) -> "Pipeline":
+    def select(
+        self, level: int, only: Collection[str] = (), skip: Collection[str] = ()
+    ) -> "Pipeline":
         if level not in (1, 2):
             raise OptionError(f"the level is 1 or 2, not {level!r}")
         wanted = [each for name in only for each in self._named(name)]

@@ -141,7 +141,7 @@ def identity(tensor: Tensor) -> Hashable:
     if isinstance(tensor, Stored):
         return tensor.dtype, dims(tensor), tensor.source, tensor.offset
     if tensor.dtype == ir.DataType.STRING or tensor.nbytes > 1 << 16:
-        return tensor
+        return (tensor,)
     return tensor.dtype, dims(tensor), tensor.tobytes()
 
 

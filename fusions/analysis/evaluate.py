@@ -12,7 +12,7 @@ from fusions.graph import Array, constant, operands
 def evaluate(
     nodes: Sequence[ir.Node], model: ir.Model, given: Mapping[ir.Value, Array] | None = None
 ) -> list[Array] | None:
-    """Run nodes whose other inputs are constant. Return the last one's outputs, if it can be run."""
+    """Run nodes on constants and `given`. Return the last one's outputs, if it can be run."""
     names: dict[ir.Value, str] = {}
     graph = onnx.GraphProto(name="constants")
     for node in nodes:

@@ -26,12 +26,13 @@ class Facts:
     Only the declarations of inputs are trusted. Exporters write wrong shapes on other values.
     """
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, earlier: "Facts | None" = None) -> None:
+        """`earlier` is an analysis from before some rewrites, whose bounds on inputs still hold."""
         self.model = model
         self._facts: dict[ir.Value, Fact] = {}
         self._sizes = {model.graph: Sizes()}
         self._shapes_seen: set[Shape] = set()
-        self._analyse(model.graph)
+        self._analyse(model.graph, earlier)
 
     def __getitem__(self, value: ir.Value | None) -> Fact:
         if value is None:
@@ -80,14 +81,22 @@ class Facts:
             return True
         # What divides some tensor's element count is no larger than a tensor can be.
         volumes = map(dims.product, self._shapes_seen)
-        return dtype.bitwidth >= 32 and low >= 0 and any(dims.divide(v, dim) for v in volumes)
+        dim -= min(0, dim.terms.get((), 0))
+        wide = dtype.bitwidth >= 32 and low >= limits.min
+        if wide and any(dims.divide(volume, dim) for volume in volumes):
+            return True
+        sizes.learned_late |= wide and sizes.learning  # A later tensor may yet show that it fits.
+        return False
 
-    def _analyse(self, graph: ir.Graph) -> None:
+    def _analyse(self, graph: ir.Graph, earlier: "Facts | None" = None) -> None:
         sizes = self._sizes[graph]
         sizes.learning = True
         for value in graph.inputs:
             self[value] = self._input(value, trusted=graph is self.model.graph)
             self._shapes_seen.add(self[value].shape or ())
+            if earlier is not None:
+                for new, old in zip(self[value].shape or (), earlier[value].shape or ()):
+                    sizes.learn(new, *earlier.sizes(None).bounds(old))
         for _ in range(3):
             sizes.gave_up = sizes.learned_late = False
             for node in graph:
@@ -189,7 +198,9 @@ def _either(site: Site, output: int, a: Fact, b: Fact) -> Fact:
     if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
         return Fact(a.dtype or b.dtype)
     pairs = enumerate(zip(a.shape, b.shape))
-    return Fact(a.dtype, tuple(x if x == y else site.unknown(axis, output) for axis, (x, y) in pairs))
+    return Fact(
+        a.dtype, tuple(x if x == y else site.unknown(axis, output) for axis, (x, y) in pairs)
+    )
 
 
 def _output_type(site: Site, signature: Signature, index: int) -> Type | None:

@@ -59,7 +59,11 @@ class Ranges:
         fact, node = self._facts[value], value.producer()
         if node is None:
             content = array(value)
-            if content is None or not content.size or fact.dtype not in FLOATS | INTEGERS | {Type.BOOL}:
+            if (
+                content is None
+                or not content.size
+                or fact.dtype not in FLOATS | INTEGERS | {Type.BOOL}
+            ):
                 return None
             return content.min().item(), content.max().item()
         sizes = self._facts.sizes(node.graph)

@@ -65,15 +65,17 @@ class Signature:
         schema = self.standard
         assert schema is not None
         optional = onnx.defs.OpSchema.FormalParameterOption.Optional
-        required = [i for i, f in enumerate(schema.inputs) if f.option != optional and i < schema.min_input]
-        types = {name: int(formal.type) for name, formal in schema.attributes.items()}
+        required = [
+            i for i, f in enumerate(schema.inputs) if f.option != optional and i < schema.min_input
+        ]
+        types = {name: formal.type.value for name, formal in schema.attributes.items()}
         needed = [name for name, formal in schema.attributes.items() if formal.required]
         return schema.max_input, required, types, needed
 
     @functools.cached_property
     def has_body(self) -> bool:
         """Whether a runtime without a kernel can expand the operator into others."""
-        schema = self.standard
+        schema: Any = self.standard
         return schema is not None and (schema.has_function or schema.has_context_dependent_function)
 
 

@@ -1,5 +1,6 @@
 """Output shapes of the operators whose dimensions we follow symbolically."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -104,7 +105,7 @@ def reshaped(
         axis
         for axis, dim in computed.items()
         if not (allowzero or sizes.positive(dim))
-        and (source is None or (axis < len(source) and dims.divide(source[axis], dim) is None))
+        and (source is None or (axis < len(source) and not _vanishes_with(source[axis], dim)))
     ]
     if doubtful and (source is None or not _zero_would_fail(sizes, source, shape, doubtful)):
         shape = [None if axis in doubtful else dim for axis, dim in enumerate(shape)]
@@ -119,6 +120,11 @@ def reshaped(
     return shape
 
 
+def _vanishes_with(length: Dim, other: Dim) -> bool:
+    """Return whether `length` is 0 whenever `other` is."""
+    return dims.divide(length * math.gcd(*dims.terms(other).values()), other) is not None
+
+
 def _zero_would_fail(
     sizes: Sizes, source: Shape, shape: list[Dim | None], doubtful: list[int]
 ) -> bool:
@@ -127,7 +133,7 @@ def _zero_would_fail(
     return all(
         dim is not None
         and (
-            dims.divide(total, dim) is not None and sizes.positive(source[axis])
+            _vanishes_with(total, dim) and sizes.positive(source[axis])
             if axis in doubtful
             else sizes.positive(dim)
         )
@@ -232,7 +238,9 @@ def _span(
     sizes: Sizes, length: Dim, start: Dim, end: Dim, step: int
 ) -> tuple[Dim, Dim, int] | None:
     if step <= 0:
-        if not (step and isinstance(length, int) and isinstance(start, int) and isinstance(end, int)):
+        if not (
+            step and isinstance(length, int) and isinstance(start, int) and isinstance(end, int)
+        ):
             return None
         if end >= LONGEST or start < -length:  # The runtime departs from Python here.
             return None
@@ -356,7 +364,9 @@ def _packed_attention(site: Site) -> Shape:
 @_rule(*_fused("MultiHeadAttention"))
 def _multi_head_attention(site: Site) -> list[Shape | None]:
     (batch, length, _), values = site.shape(0), site.shape(2)
-    shapes: list[Shape | None] = [(batch, length, dims.product(values[1::2] if len(values) == 4 else values[2:]))]
+    shapes: list[Shape | None] = [
+        (batch, length, dims.product(values[1::2] if len(values) == 4 else values[2:]))
+    ]
     if site.fact(6) is not None and site.fact(8) is None and len(values) == 3:
         for cache in (site.shape(6), site.shape(7)):
             shapes.append((batch, cache[1], cache[2] + values[1], cache[3]))

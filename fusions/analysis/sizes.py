@@ -107,7 +107,8 @@ class Sizes:
         return self._apply("broadcast", *members)
 
     def broadcast_shapes(self, shapes: Sequence[Shape]) -> Shape:
-        merged = list(max(shapes, key=len))
+        longest = max(shapes, key=len)
+        merged = list(longest)
         for shape in shapes:
             for axis, dim in enumerate(shape, len(merged) - len(shape)):
                 if dim is not merged[axis]:

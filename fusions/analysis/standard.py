@@ -59,11 +59,11 @@ def _content(value: ir.Value | None, fact: Fact) -> np.ndarray | None:
 def _to_proto(fact: Fact, names: dict[Dim, str]) -> onnx.TypeProto:
     if fact.dtype is None:
         return onnx.TypeProto.FromString(fact.container or b"")
-    shape = fact.shape and [
+    shape = [
         dim if isinstance(dim, int) else names.setdefault(dim, f"d{len(names)}")
-        for dim in fact.shape
+        for dim in fact.shape or ()
     ]
-    return onnx.helper.make_tensor_type_proto(fact.dtype, shape)
+    return onnx.helper.make_tensor_type_proto(fact.dtype, None if fact.shape is None else shape)
 
 
 def _from_proto(found: onnx.TypeProto, site: Site, output: int, meanings: dict[str, Dim]) -> Fact:

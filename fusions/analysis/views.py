@@ -62,7 +62,7 @@ class Part(NamedTuple):
 def part_of(value: ir.Value, facts: Facts) -> Part | None:
     """Read an output of Slice, of Split, or of Gather with one constant index."""
     node = producer(value, "Slice", "Split", "Gather")
-    site = node and facts.site(node)
+    site = None if node is None else facts.site(node)
     if node is None or site is None:
         return None
     try:
@@ -77,12 +77,16 @@ def part_of(value: ir.Value, facts: Facts) -> Part | None:
             axis = site.axis(0, len(shape))
             lengths = [(facts[each].shape or shape)[axis] for each in node.outputs]
             index = value.index() or 0
-            span = dims.static((sum(lengths[:index]), lengths[index])) if facts[value].shape else None
+            span = (
+                dims.static((sum(lengths[:index]), lengths[index])) if facts[value].shape else None
+            )
         else:
             axis = site.axis(0, len(shape))
             first, *more = site.items(1) or (None,)
             negative = isinstance(first, int) and first < 0
-            span = None if more or first is None else dims.static((first + negative * shape[axis], 1))
+            span = (
+                None if more or first is None else dims.static((first + negative * shape[axis], 1))
+            )
     except (Unknowable, ValueError):
         return None
-    return span and Part(node, source, axis, *span)
+    return Part(node, source, axis, *span) if span else None

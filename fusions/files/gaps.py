@@ -65,7 +65,7 @@ def is_trainable(model: ir.Model) -> bool:
 
 
 def _bodies(proto: ModelProto) -> Iterator[Body]:
-    pending: list[tuple[Body, int]] = [(body, 0) for body in (proto.graph, *proto.functions)]
+    pending: list[tuple[Body, int]] = [(proto.graph, 0), *((each, 0) for each in proto.functions)]
     while pending:
         body, depth = pending.pop()
         if depth > MAX_NESTING:
@@ -88,7 +88,7 @@ def _has_map(declared: TypeProto) -> bool:
     which = declared.WhichOneof("value")
     if which in ("sequence_type", "optional_type"):
         return _has_map(getattr(declared, which).elem_type)
-    return which == "map_type"
+    return declared.HasField("map_type")
 
 
 def _is_unreadable(each: AttributeProto) -> bool:

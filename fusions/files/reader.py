@@ -19,7 +19,7 @@ from fusions.weights import Source, Stored, Tensor, dims
 _IN_MODEL_FILE = "<model file>"
 _RAW_DATA = 9
 # Packed fields whose encoding is the same as raw data's, by the element type that uses them.
-_RAW_LIKE = {onnx.TensorProto.FLOAT: 4, onnx.TensorProto.DOUBLE: 10}
+_RAW_LIKE: dict[int, int] = {onnx.TensorProto.FLOAT: 4, onnx.TensorProto.DOUBLE: 10}
 TEXT_FORMATS = {".onnxtxt": "onnxtxt", ".onnxtext": "onnxtxt", ".textproto": "textproto"}
 
 

@@ -14,14 +14,11 @@ def along(m: Match, operand: ir.Value, of: ir.Value, axis: int) -> Array:
     """Read a constant that varies only along one axis of `of`, as a vector of that length."""
     shape = m.shape(of)
     content = m.need(array(operand), f"{operand.name!r} is not a constant")
-    length = shape[axis] if shape else None
+    length = m.fixed(shape[axis] if shape else None, "number of channels")
     padded = (1,) * (len(shape) - content.ndim) + content.shape
-    fits = content.ndim <= len(shape) and isinstance(length, int) and shape != ()
-    m.require(
-        fits and padded[axis] == content.size in (1, length) and np.isfinite(content).all(),
-        f"{operand.name!r} is not one finite number for each channel",
-    )
-    assert isinstance(length, int)
+    fits = len(padded) == len(shape) and padded[axis] == content.size in (1, length)
+    reason = f"{operand.name!r} is not one finite number for each channel"
+    m.require(fits and np.isfinite(content).all(), reason)
     return np.broadcast_to(content.ravel(), length)
 
 
@@ -62,7 +59,9 @@ def scaled(m: Match, tensor: Tensor, factor: Array) -> ir.Value:
     m.require(np.abs(factor[factor != 0]).min(initial=1) > 1e-16, "the factor is too small to fold")
     product = weights.scaled(tensor, factor)
     if tensor.dtype == Type.FLOAT16:
-        m.require(tensor.nbytes <= weights.WHOLE_BYTES // 4, "the fp16 weight is too large to check")
+        m.require(
+            tensor.nbytes <= weights.WHOLE_BYTES // 4, "the fp16 weight is too large to check"
+        )
         exact = tensor.numpy().astype(np.float32) * factor.astype(np.float32)
         padded = (1,) * (exact.ndim - factor.ndim) + factor.shape
         others = tuple(axis for axis, length in enumerate(padded) if length == 1)

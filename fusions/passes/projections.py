@@ -57,16 +57,22 @@ class Projection:
         recipe = "outputs", order.tobytes()
         if not self.is_quantized:
             matrix = self.tensors[0]
-            taken = weights.by_rows(recipe, lambda a: a.take(order, 1), matrix, shape=weights.dims(matrix))
+            taken = weights.by_rows(
+                recipe, lambda a: a.take(order, 1), matrix, shape=weights.dims(matrix)
+            )
             return dataclasses.replace(self, tensors=(taken,))
-        tensors = (_whole(m, recipe, lambda a: a.reshape(self.width, -1)[order], t) for t in self.tensors)
+        tensors = (
+            _whole(m, recipe, lambda a: a.reshape(self.width, -1)[order], t) for t in self.tensors
+        )
         return dataclasses.replace(self, tensors=tuple(tensors))
 
     def with_inputs(self, m: Match, order: Array) -> "Projection":
         """Return the projection whose i-th input is this one's `order[i]`-th."""
         recipe = "inputs", order.tobytes()
         if not self.is_quantized:
-            return dataclasses.replace(self, tensors=(_whole(m, recipe, lambda a: a[order], *self.tensors),))
+            return dataclasses.replace(
+                self, tensors=(_whole(m, recipe, lambda a: a[order], *self.tensors),)
+            )
         block, bits = attribute(self.node, "block_size"), attribute(self.node, "bits", 4)
         blocks = order[::block] // block
         in_blocks = np.array_equal(order, (blocks[:, None] * block + np.arange(block)).ravel())
@@ -82,7 +88,9 @@ class Projection:
             return np.packbits(spread, axis=1, bitorder="little")
 
         moved = (
-            _whole(m, (recipe, index), move_packed if index == 2 and t.dtype == Type.UINT8 else move, t)
+            _whole(
+                m, (recipe, index), move_packed if index == 2 and t.dtype == Type.UINT8 else move, t
+            )
             for index, t in enumerate(self.tensors)
         )
         return dataclasses.replace(self, tensors=tuple(moved))
@@ -96,9 +104,13 @@ def packed(m: Match, parts: Sequence[Projection]) -> Projection:
         rows, *rest = weights.dims(alike[0])
         if first.is_quantized:
             shape = (rows * width // first.width, *rest)
-            tensors.append(_whole(m, "stacked", lambda *a: np.concatenate(a, None), *alike, shape=shape))
+            tensors.append(
+                _whole(m, "stacked", lambda *a: np.concatenate(a, None), *alike, shape=shape)
+            )
         else:
-            tensors.append(weights.by_rows("packed", lambda *a: np.hstack(a), *alike, shape=(rows, width)))
+            tensors.append(
+                weights.by_rows("packed", lambda *a: np.hstack(a), *alike, shape=(rows, width))
+            )
     return Projection(first.node, tuple(tensors), width)
 
 

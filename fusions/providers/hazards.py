@@ -36,7 +36,9 @@ _MHA, _GQA, _PACKED = "MultiHeadAttention", "GroupQueryAttention", "Attention"
 _SKIP_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 
 
-def hazards(node: ir.Node, provider: str | None, target: Target, facts: Facts, graph: ir.Graph | None = None) -> list[Hazard]:
+def hazards(
+    node: ir.Node, provider: str | None, target: Target, facts: Facts, graph: ir.Graph | None = None
+) -> list[Hazard]:
     """Return the hazards that a node has on a provider.
 
     People say "webgpu" for both web backends, so JSEP's silent faults count for it too.

@@ -22,7 +22,11 @@ class Cause(enum.StrEnum):
     NEEDS_INT64 = "needs enableInt64"
     VETO = "veto"
     SHAPE_ARITHMETIC = "shape arithmetic"
+    INPUTS = "input preparation"
     PINNED = "pinned"
+
+
+HARMLESS = (Cause.SHAPE_ARITHMETIC, Cause.INPUTS)
 
 
 class Miss(NamedTuple):

@@ -81,7 +81,12 @@ class Survey:
 
     @property
     def uploads(self) -> int:
-        return len(self.copies) - self.readbacks
+        return sum(copy.direction == "upload" for copy in self.copies)
+
+    @property
+    def inputs(self) -> int:
+        """Inputs that go straight to the device: copies, unless the caller keeps them there."""
+        return sum(copy.direction == "input" for copy in self.copies)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,5 +120,6 @@ class Report:
 
 
 def _survey(data: dict[str, Any]) -> Survey:
-    kinds = {"fallbacks": Fallback, "copies": Copy, "hazards": Finding}
-    return Survey(**data | {key: [kind(**each) for each in data[key]] for key, kind in kinds.items()})
+    kinds: dict[str, Any] = {"fallbacks": Fallback, "copies": Copy, "hazards": Finding}
+    data |= {key: [kind(**each) for each in data[key]] for key, kind in kinds.items()}
+    return Survey(**data)

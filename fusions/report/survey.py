@@ -1,6 +1,5 @@
 """Describe a model as its target would run it."""
 
-import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
@@ -8,11 +7,11 @@ import onnx_ir as ir
 
 from fusions.analysis import dims
 from fusions.analysis.schemas import signature_of, type_name
-from fusions.graph import count_ops, kind, label, operands, walk
+from fusions.graph import count_ops, kind, label, operands, producer, sole_reader, walk
 from fusions.providers import copies, names
 from fusions.providers.hazards import hazards
 from fusions.providers.placement import Placement
-from fusions.providers.support import Cause, Miss
+from fusions.providers.support import HARMLESS, Cause, Miss
 from fusions.report.data import Copy, Fallback, Finding, Node, Operator, Survey
 
 REMEDIES = {
@@ -26,6 +25,7 @@ REMEDIES = {
     "export int32, or run with enableInt64 (which computes on 32 bits) and pass --enable-int64",
     Cause.VETO: "`fusions optimize` restates it as MultiHeadAttention, unless it has a past",
     Cause.SHAPE_ARITHMETIC: "none is needed; fixing sizes with --dim removes it",
+    Cause.INPUTS: "none is needed; inputs of type int32 would need no preparing",
     Cause.PINNED: "remove its `fusions.provider` entry, or the --assign that sets it",
 }
 _TYPICAL_LENGTH = 64
@@ -57,7 +57,7 @@ def findings(found: Iterable[tuple[str, str, ir.Node]]) -> list[Finding]:
 
 def listing(placement: Placement) -> list[Node]:
     return [
-        Node(*dataclasses.astuple(_operator(node, placement)), label(node), placement.owner(node))
+        Node(**vars(_operator(node, placement)), name=label(node), owner=placement.owner(node))
         for node in walk(placement.facts.model.graph)
     ]
 
@@ -74,18 +74,34 @@ def _operator(node: ir.Node, placement: Placement) -> Operator:
         node.op_type,
         node.domain or "ai.onnx",
         facts.model.opset_imports.get(node.domain),
-        signature and signature.since,
+        None if signature is None else signature.since,
         f"{types(operands(node))} -> {types(node.outputs)}",
     )
 
 
 def _miss(node: ir.Node, placement: Placement) -> Miss | None:
     miss = placement.why_not(node) if placement.falls_back(node) else None
-    if miss is None or miss.cause is Cause.PINNED or any(map(placement.is_on_device, operands(node))):
+    if (
+        miss is None
+        or miss.cause is Cause.PINNED
+        or any(map(placement.is_on_device, operands(node)))
+    ):
         return miss
     if node.outputs and placement.facts[node.outputs[0]].items is not None:
         return Miss(Cause.SHAPE_ARITHMETIC, "it computes a few sizes, which is cheapest on the CPU")
+    if _gathers_inputs(node, placement):
+        return Miss(Cause.INPUTS, "it prepares int64 inputs, which are on the CPU, for one upload")
     return miss
+
+
+def _gathers_inputs(node: ir.Node, placement: Placement) -> bool:
+    """Recognize the Concat and the Cast with which `UploadGathering` begins."""
+    cast = sole_reader(node.outputs[0]) if kind(node) == "Concat" else node
+    joined = producer(cast.inputs[0], "Concat") if cast and kind(cast) == "Cast" else None
+    split = sole_reader(cast.outputs[0]) if cast and joined else None
+    if joined is None or split is None or kind(split) != "Split":
+        return False
+    return not any(map(placement.is_on_device, operands(joined)))
 
 
 def _fallbacks(nodes: list[ir.Node], placement: Placement) -> list[Fallback]:
@@ -94,10 +110,12 @@ def _fallbacks(nodes: list[ir.Node], placement: Placement) -> list[Fallback]:
         if (miss := _miss(node, placement)) is not None:
             groups[_operator(node, placement), miss].append(label(node))
     found = [
-        Fallback(*dataclasses.astuple(operator), str(cause), detail, REMEDIES[cause], labels)
+        Fallback(
+            **vars(operator), cause=str(cause), detail=detail, remedy=REMEDIES[cause], nodes=labels
+        )
         for (operator, (cause, detail)), labels in groups.items()
     ]
-    return sorted(found, key=lambda each: (each.cause == Cause.SHAPE_ARITHMETIC, -len(each.nodes)))
+    return sorted(found, key=lambda each: (each.cause in HARMLESS, -len(each.nodes)))
 
 
 def _copies(placement: Placement) -> list[Copy]:

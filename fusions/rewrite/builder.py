@@ -52,7 +52,9 @@ class Builder:
         found = signature("", op_type, self.workspace.opset)
         return found is not None and found.standard is not None
 
-    def constant(self, content: Tensor | Array | Sequence[int] | float, dtype: Type | None = None) -> ir.Value:
+    def constant(
+        self, content: Tensor | Array | Sequence[int] | float, dtype: Type | None = None
+    ) -> ir.Value:
         if isinstance(content, np.ndarray | np.generic | Sequence | int | float):
             default = np.int64 if isinstance(content, Sequence | int) else None
             with np.errstate(over="ignore"):
@@ -158,7 +160,9 @@ class Builder:
                 slot = self.constant(slot, bound.get(formal, default) if is_number else None)
             dtype = facts[slot].dtype
             if found and dtype and type_name(dtype) not in found.admits(formal):
-                raise Refusal(f"{op_type} takes no {type_name(dtype)} in opset {self.workspace.opset}")
+                raise Refusal(
+                    f"{op_type} takes no {type_name(dtype)} in opset {self.workspace.opset}"
+                )
             values.append(slot)
         return values
 

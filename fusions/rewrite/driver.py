@@ -132,7 +132,10 @@ class Driver:
             if old is new or not is_used(old):
                 continue
             if old.is_graph_output() and not _can_be_output(m, new, changes):
-                if not (m.built or new.is_initializer()) and m.nodes.keys() <= {m.root, new.producer()}:
+                if not (m.built or new.is_initializer()) and m.nodes.keys() <= {
+                    m.root,
+                    new.producer(),
+                }:
                     return {}  # An Identity in the root's place would gain nothing.
                 new = m.op.Identity(new)
             if old is not new:

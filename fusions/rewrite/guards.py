@@ -55,7 +55,9 @@ def _check_closed(m: Match, changes: Changes) -> None:
 def _check_same_kind_of_value(m: Match, old: ir.Value, new: ir.Value) -> None:
     before, after = m.fact(old), m.fact(new)
     if before.dtype and after.dtype and before.dtype != after.dtype:
-        raise Refusal(f"the result would be {type_name(after.dtype)}, not {type_name(before.dtype)}")
+        raise Refusal(
+            f"the result would be {type_name(after.dtype)}, not {type_name(before.dtype)}"
+        )
     if old is m.output and m.binding.rank:
         m.require(len(m.shape(new)) >= m.binding.rank, "a constant raises the rank of the result")
     if before.shape is None or after.shape is None:
@@ -81,7 +83,9 @@ def _check_runnable(m: Match, node: ir.Node, by: Pass) -> None:
     if signature_of(node, m.workspace.model) is None:
         return  # A user's own operator: only they know where it runs.
     if not support.runs_on_cpu(node) and m.target.cpu_fallback and support.runs_on_cpu(m.root):
-        raise Refusal(f"the CPU provider, which browsers fall back to, could not run {node.op_type}")
+        raise Refusal(
+            f"the CPU provider, which browsers fall back to, could not run {node.op_type}"
+        )
     for hazard in hazards(node, placement.owner(node), m.target, m.facts, m.graph):
         old = (hazards(each, placement.owner(each), m.target, m.facts) for each in m.nodes)
         m.require(any(hazard in each for each in old), f"{hazard.name}: {hazard.effect}")

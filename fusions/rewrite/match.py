@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from fusions.analysis.dims import Shape
+from fusions.analysis.dims import Dim, Shape
 from fusions.analysis.fact import Fact, Site
 from fusions.analysis.ranges import Ranges
 from fusions.graph import Type, constant, producer
@@ -63,6 +63,11 @@ class Match(Builder):
         if thing is None:
             raise Refusal(reason)
         return thing
+
+    def fixed(self, dim: Dim | None, what: str) -> int:
+        if not isinstance(dim, int):
+            raise Refusal(f"the {what} is not a fixed number")
+        return dim
 
     def input(self, index: int = 0) -> ir.Value:
         return self.need(self.root.inputs[index], "an input is missing")

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import EllipsisType
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from fusions.analysis.facts import Facts
@@ -166,7 +167,10 @@ class _Either(Pattern):
 
 class _Op(Pattern):
     def __init__(
-        self, kinds: Sequence[str], inputs: Sequence[Operand | EllipsisType], demands: dict[str, Any]
+        self,
+        kinds: Sequence[str],
+        inputs: Sequence[Operand | EllipsisType],
+        demands: dict[str, Any],
     ) -> None:
         self.roots = frozenset(kinds) or None
         self.open = ... in inputs
@@ -197,8 +201,9 @@ class _Op(Pattern):
             default = signature and signature.default(name)
             have, want = found.get(name, default), self.demands.get(name, default)
             have = tuple(have) if isinstance(have, list) else have
-            floats = isinstance(have, float) and isinstance(want, float)
-            if not (math.isclose(have, want, rel_tol=1e-7) if floats else have == want):
+            if isinstance(want, float):
+                want = float(np.float32(want))
+            if have != want:
                 return f"{node.op_type} has {name}={have}, not {want}"
         return None
 

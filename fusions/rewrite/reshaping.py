@@ -111,6 +111,11 @@ def transpose(m: Match, value: ir.Value, perm: Sequence[int]) -> ir.Value:
     return value if list(perm) == sorted(perm) else m.op.Transpose(value, perm=list(perm))
 
 
+def swap_last_two(m: Match, value: ir.Value) -> ir.Value:
+    *others, rows, columns = range(len(m.shape(value)))
+    return transpose(m, value, (*others, columns, rows))
+
+
 def with_rank(m: Match, value: ir.Value, rank: int) -> ir.Value:
     """Add the leading axes of length 1 that broadcasting would."""
     return reshape(m, value, (1,) * (rank - len(m.shape(value))) + m.shape(value))

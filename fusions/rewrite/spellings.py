@@ -32,7 +32,9 @@ def sums(value: ir.Value, most: int, sign: float = 1) -> Iterator[Spelling]:
             yield Spelling(a.parts + b.parts, (node, *a.nodes, *b.nodes))
 
 
-def products(value: ir.Value, most: int, power: float = 1, depth: int = _DEPTH) -> Iterator[Spelling]:
+def products(
+    value: ir.Value, most: int, power: float = 1, depth: int = _DEPTH
+) -> Iterator[Spelling]:
     """Yield each reading with at most `most` different factors."""
     if (found := scalar(value)) is not None:
         if math.isfinite(found) and 1e-30 < abs(found) < 1e30 and abs(power) <= 4:
@@ -56,7 +58,7 @@ def products(value: ir.Value, most: int, power: float = 1, depth: int = _DEPTH) 
         if exponent != int(exponent):  # A root of a product is not the product of roots.
             yield Spelling(((inputs[0], power * exponent),), (node,), 1.0, rank)
             return
-        sign = (-1) ** power if name == "Neg" else 1
+        sign = -1 if name == "Neg" and power % 2 else 1
         for inner in products(inputs[0], most, power * exponent, depth - 1):
             # Nor does squaring undo a root: the root of a negative number is NaN.
             if abs(exponent) == 1 or all(p % (power * exponent) == 0 for _, p in inner.parts):

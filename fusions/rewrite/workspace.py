@@ -11,7 +11,17 @@ from fusions import weights
 from fusions.analysis.facts import Facts
 from fusions.analysis.operators import QUANTIZERS, RANDOM
 from fusions.analysis.schemas import signature_of
-from fusions.graph import detach, drop_unread_initializers, graphs, is_used, kind, subgraphs, uses, walk, with_contents
+from fusions.graph import (
+    detach,
+    drop_unread_initializers,
+    graphs,
+    is_used,
+    kind,
+    subgraphs,
+    uses,
+    walk,
+    with_contents,
+)
 from fusions.providers.placement import Placement, pin
 from fusions.providers.target import Target
 from fusions.rewrite.carriers import Carriers
@@ -37,7 +47,7 @@ class Workspace:
         if self.is_current:
             return
         self.is_current = True
-        self.facts = Facts(self.model)
+        self.facts: Facts = Facts(self.model, getattr(self, "facts", None))
         self.placement = Placement(self.target, self.facts)
         self.names = Names(self.model)
         self.positions: dict[ir.Node, Position] = {}
@@ -103,7 +113,10 @@ class Workspace:
         if signature_of(node, self.model) is None or node.domain or subgraphs(node):
             return None
         settings = frozenset(
-            (name, weights.identity(a.value) if a.type is ir.AttributeType.TENSOR else repr(a.value))
+            (
+                name,
+                weights.identity(a.value) if a.type is ir.AttributeType.TENSOR else repr(a.value),
+            )
             for name, a in node.attributes.data.items()
         )
         inputs = frozenset(node.inputs) if node.op_type in COMMUTATIVE else node.inputs

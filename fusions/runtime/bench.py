@@ -3,7 +3,7 @@
 import dataclasses
 import statistics
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from fusions.errors import RunError
 from fusions.providers.names import WEBGPU
+from fusions.runtime.feeds import Sizes
 from fusions.runtime.session import Bound, Feed, Setup, open_session
 
 _WARM_UP = 3
@@ -35,6 +36,11 @@ def caches(model: ir.Model) -> list[str]:
         for value in interface
         if value.name and value.name.startswith(("past", "present")) and len(value.shape or ()) == 4
     ]
+
+
+def usual_sizes(model: ir.Model, named: Mapping[str, int]) -> Sizes:
+    decodes = any(value.name in caches(model) for value in model.graph.inputs)
+    return Sizes(tokens=1 if decodes else 128, past=64, padded=False, named=named)
 
 
 def race(
@@ -64,7 +70,9 @@ def race(
     ]
 
 
-def _runner(path: Path, setup: Setup, feed: Feed, resident: Collection[str]) -> Callable[[], object]:
+def _runner(
+    path: Path, setup: Setup, feed: Feed, resident: Collection[str]
+) -> Callable[[], object]:
     session = open_session(path, setup)
     if setup.provider == WEBGPU and (resident or setup.graph_capture):
         return partial(Bound(session, feed, resident, captured=setup.graph_capture).run, feed)

@@ -34,7 +34,10 @@ def _read_registry(provider: str) -> KernelTable:
             each.op_name,
             each.version_range[0],
             None if each.version_range[1] == OPEN else each.version_range[1],
-            {name: frozenset(map(short_type, types)) for name, types in each.type_constraints.items()},
+            {
+                name: frozenset(map(short_type, types))
+                for name, types in each.type_constraints.items()
+            },
         )
         for each in definitions
     )

@@ -45,4 +45,7 @@ def difference(want: Any, got: Any, tolerance: float | None = None) -> tuple[flo
     error, allowed = relative_error(want, got), tolerance or TOLERANCES[want.dtype.name]
     if error == float("inf"):
         return error, "has NaNs or infinities in other places"
-    return error, f"has a relative error of {error:.2g}, over {allowed:g}" if error > allowed else None
+    return (
+        error,
+        f"has a relative error of {error:.2g}, over {allowed:g}" if error > allowed else None,
+    )

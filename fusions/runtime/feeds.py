@@ -92,7 +92,10 @@ def _content(
         return [inner, inner] if isinstance(declared, ir.SequenceType) else inner
     if not isinstance(declared, ir.TensorType):
         raise RunError(f"no input can be made up for {value.name!r}; give --inputs")
-    found = (length_of(dim, lengths) for dim in (ir.Shape([None]) if value.shape is None else value.shape))
+    found = (
+        length_of(dim, lengths)
+        for dim in (ir.Shape([None]) if value.shape is None else value.shape)
+    )
     shape = [
         dim if isinstance(dim, int) and dim >= 0 else _guess(value, axis, "", sizes)
         for axis, dim in enumerate(found)
@@ -134,4 +137,8 @@ def _integers(
         return rng.integers(0, max(1, min(tables)), shape)
     if "len" in name:
         return np.full(shape, sizes.tokens)
-    return rng.integers(1, 3 if np.prod(shape) <= 4 else 50, shape) if "type" not in name else np.zeros(shape)
+    return (
+        rng.integers(1, 3 if np.prod(shape) <= 4 else 50, shape)
+        if "type" not in name
+        else np.zeros(shape)
+    )

@@ -102,7 +102,9 @@ class Bound:
                 self._outputs.append((self._on_device(like), like))
                 self._binding.bind_ortvalue_output(output.name, self._outputs[-1][0])
             else:
-                self._binding.bind_output(output.name, "webgpu" if output.name in resident else "cpu")
+                self._binding.bind_output(
+                    output.name, "webgpu" if output.name in resident else "cpu"
+                )
 
     def run(self, feed: Feed) -> list[Any]:
         """Run, and return the outputs if they are captured."""

@@ -40,7 +40,9 @@ def assignment(model: Path, setup: Setup) -> Assignment:
         options.optimized_model_filepath = str(Path(folder, "placed.onnx"))
         name = "session.optimized_model_external_initializers_file_name"
         options.add_session_config_entry(name, "placed.data")
-        groups = (session := open_session(model, setup, options)).get_provider_graph_assignment_info()
+        groups = (
+            session := open_session(model, setup, options)
+        ).get_provider_graph_assignment_info()
         owners = {node.name: group.ep_name for group in groups for node in group.get_nodes()}
         placed = onnx.load(options.optimized_model_filepath, load_external_data=False)
         del session

@@ -2,11 +2,14 @@
 
 import contextlib
 import dataclasses
+import math
+import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from fusions import files, interop
@@ -24,6 +27,8 @@ from fusions.runtime.feeds import UNUSUAL, USUAL, make_feed
 from fusions.runtime.session import Feed, Setup
 
 Feeds = Sequence[Mapping[str, Any]]
+
+_NOISE_MARGIN, _NOISIEST = 4, 0.2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +93,6 @@ class Verifier(contextlib.ExitStack):
             self._tolerance = tolerance or _coarsest_tolerance(model)
             self._feeds, self._wanted = self._run_original(model, feeds)
             self._random = self._random_outputs(model)
-            self._on_provider: list[Feed | RunError] | None = None
             self.push(stack.pop_all())
 
     def compare(self, other: ModelLike, *, unfinished: bool = False) -> Verdict:
@@ -100,27 +104,34 @@ class Verifier(contextlib.ExitStack):
         self._child(session.check_available, setup.provider)
         try:
             outcomes = self._child(session.run, self._as_file(other, "other"), setup, self._feeds)
-        except RunError as error:
-            return Verdict(False, f"The second model does not load on {where}: {error}.")
-        worst = 0.0
-        for index, got in enumerate(outcomes):
-            error_found, fault = self._judge(self._wanted[index], got)
-            if fault and setup.provider != CPU and self._provider_agrees(index, got):
-                fault = None
-            if fault:
-                sizes = ", ".join(f"{k}{list(getattr(v, 'shape', ()))}" for k, v in list(self._feeds[index].items())[:4])
-                return Verdict(False, f"On {where}, with inputs {sizes}, {fault}.", error_found)
-            worst = max(worst, error_found)
+        except RunError as failure:
+            return Verdict(False, f"The second model does not load on {where}: {failure}.")
+        judged = [self._judge(*pair, self._tolerance) for pair in zip(self._wanted, outcomes)]
+        noise = (
+            self._noise() if any(0 < error < math.inf and fault for error, fault in judged) else 0
+        )
+        if _NOISE_MARGIN * noise > _NOISIEST:
+            raise RunError(
+                f"nothing was verified: run on {where}, the original itself is off by {noise:.2g}"
+            )
+        for feed, (error, fault) in zip(self._feeds, judged):
+            if fault and not 0 < error <= _NOISE_MARGIN * noise:
+                shapes = (f"{name}{list(np.shape(feed[name]))}" for name in list(feed)[:4])
+                return Verdict(False, f"On {where}, with {', '.join(shapes)}, {fault}.", error)
+        worst = max(error for error, _ in judged)
         summary = f"Verified on {where} with {len(outcomes)} sets of inputs"
         summary += f"; the largest relative error is {worst:.1e}."
+        if noise:
+            summary += f" The original itself is off by {noise:.1e} there."
         if self._random:
             summary += f" Random outputs were not compared: {', '.join(sorted(self._random))}."
         return Verdict(True, summary, worst)
 
     def _as_file(self, model: ModelLike, name: str) -> Path:
-        if isinstance(model, str | Path) and Path(model).suffix not in TEXT_FORMATS:
-            if Path(model).is_file() and not Path(model).is_symlink():
-                return Path(model)
+        """The runtime reads only binary files, and follows no links to data files."""
+        path = Path(model) if isinstance(model, str | os.PathLike) else None
+        if path and path.is_file() and not path.is_symlink() and path.suffix not in TEXT_FORMATS:
+            return path
         files.save(interop.to_ir(model), self._folder / f"{name}.onnx")
         return self._folder / f"{name}.onnx"
 
@@ -132,7 +143,9 @@ class Verifier(contextlib.ExitStack):
             try:
                 outcomes = self._reference(feeds)
             except RunError as error:
-                raise RunError(f"nothing was verified: the original does not load: {error}") from error
+                raise RunError(
+                    f"nothing was verified: the original does not load: {error}"
+                ) from error
             good = [(f, o) for f, o in zip(feeds, outcomes) if not isinstance(o, RunError)]
             failure = failure or next((o for o in outcomes if isinstance(o, RunError)), None)
             if good and not (given and failure):
@@ -147,7 +160,9 @@ class Verifier(contextlib.ExitStack):
         except RunError:
             if self._setup.provider == CPU:
                 raise
-            return self._child(session.run, self._original, Setup(self._setup.provider, False), feeds)
+            return self._child(
+                session.run, self._original, Setup(self._setup.provider, False), feeds
+            )
 
     def _random_outputs(self, model: ir.Model) -> set[str]:
         graphs = (model.graph, *(function.graph for function in model.functions.values()))
@@ -165,29 +180,32 @@ class Verifier(contextlib.ExitStack):
             raise RunError("nothing was verified: every output of the original is random")
         return random
 
-    def _judge(self, wanted: Feed, got: Feed | RunError) -> tuple[float, str | None]:
+    def _judge(
+        self, wanted: Feed, got: Feed | RunError, tolerance: float | None
+    ) -> tuple[float, str | None]:
         if isinstance(got, RunError):
             return 0.0, f"the second model fails: {got}"
         if list(wanted) != list(got):
             return 0.0, f"the outputs are {list(got)}, not {list(wanted)}"
         worst = 0.0
         for name in (name for name in wanted if name not in self._random):
-            error, fault = difference(wanted[name], got[name], self._tolerance)
+            error, fault = difference(wanted[name], got[name], tolerance)
             if fault:
                 return error, f"output {name!r} {fault}"
             worst = max(worst, error)
         return worst, None
 
-    def _provider_agrees(self, index: int, got: Feed | RunError) -> bool:
-        """A provider may itself be far from the CPU. To match the original there is enough."""
-        if self._on_provider is None:
-            setup = Setup(self._setup.provider, optimize=False)
-            try:
-                self._on_provider = self._child(session.run, self._original, setup, self._feeds)
-            except RunError as error:
-                self._on_provider = [error] * len(self._feeds)
-        there = self._on_provider[index]
-        return not isinstance(there, RunError) and self._judge(there, got)[1] is None
+    def _noise(self) -> float:
+        """Return how far the original, run as the other model is, is from its own reference.
+
+        Rounding moves a quantized model by whole steps, however it is run.
+        """
+        setup = dataclasses.replace(self._setup, cpu_fallback=True, graph_capture=False)
+        try:
+            outcomes = self._child(session.run, self._original, setup, self._feeds)
+        except RunError:
+            return 0.0
+        return max(self._judge(*pair, math.inf)[0] for pair in zip(self._wanted, outcomes))
 
 
 def _narrow_inputs(model: ir.Model, other: ir.Model) -> None:
@@ -196,11 +214,13 @@ def _narrow_inputs(model: ir.Model, other: ir.Model) -> None:
     for value in model.graph.inputs:
         fixed = shapes.get(value.name)
         if fixed is not None and value.shape is not None and len(fixed) == len(value.shape):
-            value.shape = ir.Shape([a if isinstance(a, int) else b for a, b in zip(fixed, value.shape)])
+            value.shape = ir.Shape(
+                [a if isinstance(a, int) else b for a, b in zip(fixed, value.shape)]
+            )
 
 
 def _coarsest_tolerance(model: ir.Model) -> float | None:
     """A model that computes in fp16 is only as exact as that, whatever its outputs' type."""
-    types = {value.dtype for value in model.graph.initializers.values()}
+    types: set[int | None] = {value.dtype for value in model.graph.initializers.values()}
     types |= {n.attributes.get_int("to") for n in walk(model.graph) if n.op_type == "Cast"}
     return TOLERANCES["float16"] if Type.FLOAT16 in types else None

@@ -15,7 +15,7 @@ from fusions.passes.attention.kernel import Attention, join_heads
 from fusions.passes.attention.scores import Scores, Step, trace, unscaled
 from fusions.passes.attention.softmax import require_last_axis
 from fusions.rewrite import Match, Replacement, op, rule, var
-from fusions.rewrite.reshaping import expand, reshape, transpose, with_rank
+from fusions.rewrite.reshaping import expand, reshape, swap_last_two, transpose, with_rank
 
 weights, values = var(), var()
 
@@ -41,8 +41,8 @@ def attention_fusion(m: Match) -> Replacement:
     lead = _batch_and_heads(m, query, steps)
     batch, heads = lead
     length, width = m.shape(m[values])[-2:]
-    if not (isinstance(heads, int) and isinstance(size, int) and isinstance(width, int)):
-        return m.need(None, "the number or the size of the heads is not fixed")
+    heads = m.fixed(heads, "number of heads")
+    size, width = m.fixed(size, "head size"), m.fixed(width, "head size")
     m.require(heads and 0 < size <= 512 and 0 < width <= 512, "the kernel takes heads up to 512")
     m.require(m.shape(keys)[-1] == length, "keys and values may differ in number")
     m.require(m.shape(product.outputs[0])[:-2] == tuple(outer), "the keys may widen the batch")
@@ -59,7 +59,7 @@ def attention_fusion(m: Match) -> Replacement:
         query = m.op.Mul(query, query_scale * key_scale)
     else:
         scores.scale *= query_scale * key_scale
-    keys = _per_head(m, _swap_last_two(m, m.cast(keys, dtype)), tuple(outer), lead)
+    keys = _per_head(m, swap_last_two(m, m.cast(keys, dtype)), tuple(outer), lead)
     held = _per_head(m, m.cast(m[values], dtype), m.shape(m[weights])[:-2], lead)
     result = Attention(query, keys, held, heads, scores.scale, scores.bias).build(m)[0]
     result = reshape(m, _times_row_factors(m, result, after, lead), (batch, queries, heads, width))
@@ -112,11 +112,6 @@ def _working_type(m: Match, product: ir.Node, steps: list[Step]) -> Type:
     m.require(types | passed <= {Type.FLOAT, Type.FLOAT16}, "the kernel takes only fp32 and fp16")
     m.require(Type.FLOAT16 in types or Type.FLOAT16 not in passed, "the scores are rounded to fp16")
     return Type.FLOAT if Type.FLOAT in types else Type.FLOAT16
-
-
-def _swap_last_two(m: Match, value: ir.Value) -> ir.Value:
-    *others, rows, columns = range(len(m.shape(value)))
-    return transpose(m, value, (*others, columns, rows))
 
 
 def _per_head(m: Match, value: ir.Value, outer: Shape, lead: Shape) -> ir.Value:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from fusions.analysis import dims
 from fusions.graph import MICROSOFT, attribute, is_used, operand
 from fusions.providers.hazards import FLASH_QUERIES
 from fusions.providers.names import JS, WEBGPU
@@ -76,6 +77,5 @@ def join_heads(m: Match, value: ir.Value) -> ir.Value:
 def split_heads(m: Match, value: ir.Value, heads: int) -> ir.Value:
     """[batch, tokens, heads * size] -> [batch, heads, tokens, size]"""
     batch, tokens, width = m.shape(value)
-    m.require(isinstance(width, int) and width % heads == 0, "the head size is not fixed")
-    assert isinstance(width, int)
-    return transpose(m, reshape(m, value, (batch, tokens, heads, width // heads)), (0, 2, 1, 3))
+    size = m.fixed(dims.divide(width, heads), "head size")
+    return transpose(m, reshape(m, value, (batch, tokens, heads, size)), (0, 2, 1, 3))

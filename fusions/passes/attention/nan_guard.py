@@ -4,7 +4,12 @@ import onnx_ir as ir
 
 from fusions.graph import Type, kind, operands
 from fusions.passes.attention.scores import factor_of, trace
-from fusions.passes.attention.softmax import in_every_column, lowest, require_last_axis, without_dead_rows
+from fusions.passes.attention.softmax import (
+    in_every_column,
+    lowest,
+    require_last_axis,
+    without_dead_rows,
+)
 from fusions.rewrite import Kind, Match, Replacement, op, rule, var
 from fusions.rewrite.reshaping import with_rank
 
@@ -40,7 +45,9 @@ def nan_guard_removal(m: Match) -> Replacement:
     if kind(node) == "Add":
         mask = inputs[1 - index]
     else:
-        m.require(m.ranges().within(inputs[3 - index], -math.inf, -math.inf), "the fill is not -inf")
+        m.require(
+            m.ranges().within(inputs[3 - index], -math.inf, -math.inf), "the fill is not -inf"
+        )
         choices = (0.0, inputs[2]) if index == 1 else (inputs[1], 0.0)
         mask = m.op.Where(inputs[0], *choices)
     mask = with_rank(m, mask, max(1, len(m.shape(mask))))

@@ -11,7 +11,7 @@ from fusions.graph import attribute, operands, producer, sole_reader
 from fusions.passes.attention.core import attention_fusion
 from fusions.passes.attention.kernel import Attention, fused, join_heads
 from fusions.rewrite import Match, Replacement
-from fusions.rewrite.reshaping import expand, reshape, transpose, with_rank
+from fusions.rewrite.reshaping import expand, reshape, transpose
 
 
 def _with_split_heads(m: Match) -> Attention | None:
@@ -31,8 +31,7 @@ def _grouped_heads(m: Match) -> Replacement:
     if not (attention and key and value) or m.shape(key)[1] != m.shape(value)[1]:
         return None
     batch, queries, _ = m.shape(attention.query)
-    groups = m.shape(key)[1]
-    assert isinstance(groups, int)
+    groups = m.fixed(m.shape(key)[1], "number of heads")
     each = attention.heads // groups
 
     def regroup(tensor: ir.Value, outer: int, inner: int, size: dims.Dim) -> ir.Value:

@@ -12,7 +12,7 @@ from fusions.analysis.operators import RESHAPES
 from fusions.analysis.views import count_transposes, part_of, view_chain
 from fusions.graph import Type, attribute, kind, operand, operands, sole_reader
 from fusions.passes.attention.kernel import join_heads, split_heads
-from fusions.passes.attention.rotary_tables import is_doubled
+from fusions.passes.attention.rotary_tables import halved
 from fusions.rewrite import Kind, Match, Replacement, any_op, op, rule, var
 from fusions.rewrite.reshaping import expand, reshape, size, transpose, with_rank
 
@@ -44,10 +44,7 @@ def rotary_embedding_fusion(m: Match) -> Replacement:
     halves = []
     for table in (m[cos], m[sin]):
         m.require(m.shape(table)[-1:] == (pairs.width,), "a table does not span the pairs")
-        doubled = is_doubled(m, table, interleaved=pairs.interleaved)
-        m.require(doubled, "the two members of a pair may turn by different angles")
-        end, step = (pairs.width, [2]) if pairs.interleaved else (pairs.width // 2, None)
-        halves.append(m.op.Slice(table, starts=[0], ends=[end], axes=[-1], steps=step))
+        halves.append(halved(m, table, interleaved=pairs.interleaved))
     return _rotated(m, pairs._replace(source=m[x]), *halves)
 
 
@@ -117,7 +114,9 @@ def _rotated(m: Match, pairs: Pairs, cosines: ir.Value, sines: ir.Value) -> Repl
             and rest[1:] == (part.source, last, pairs.width, shape[-1] - pairs.width, 1)
         ):
             m.include(reader)
-            return {reader.outputs[0]: rotate(m, pairs._replace(source=part.source), cosines, sines)}
+            return {
+                reader.outputs[0]: rotate(m, pairs._replace(source=part.source), cosines, sines)
+            }
     return rotate(m, pairs, cosines, sines)
 
 
@@ -137,8 +136,7 @@ def rotate(m: Match, pairs: Pairs, cosines: ir.Value, sines: ir.Value) -> ir.Val
     else:
         source = transpose(m, source, (0, 2, 1, 3))
     batch, heads, tokens, width = m.shape(source)
-    m.require(isinstance(heads, int) and isinstance(width, int), "the heads are not fixed")
-    assert isinstance(heads, int)
+    heads, width = m.fixed(heads, "number of heads"), m.fixed(width, "head size")
     rows, columns = m.shape(tables[0])[0], m.shape(tables[0])[2 if heads_first else 1]
     m.require(rows in (1, batch) and columns in (1, tokens), "a table may not fit the tokens")
     half = pairs.width // 2
@@ -177,7 +175,7 @@ def standard_rotary_lowering(m: Match) -> Replacement:
     flat = len(m.shape(source)) == 3
     if flat:
         source = split_heads(m, source, m.need(attribute(m.root, "num_heads"), "it has no heads"))
-    width = attribute(m.root, "rotary_embedding_dim") or m.shape(source)[3]
+    width = m.fixed(attribute(m.root, "rotary_embedding_dim") or m.shape(source)[3], "head size")
     m.require(m.shape(tables[0])[2:] == (width // 2,), "a table does not span the pairs")
     pairs = Pairs(source, width, bool(attribute(m.root, "interleaved")))
     result = rotate(m, pairs, *(m.op.Unsqueeze(table, axes=[1]) for table in tables))

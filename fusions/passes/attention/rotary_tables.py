@@ -9,23 +9,36 @@ from fusions.analysis.shapes import slice_bounds
 from fusions.analysis.views import permutation
 from fusions.graph import Array, array, attribute, constant, kind, operands, scalar
 from fusions.rewrite import Match
+from fusions.rewrite.reshaping import reshape
 
 
-def is_doubled(m: Match, table: ir.Value, *, interleaved: bool) -> bool:
-    """Return whether the last axis is [a, b, a, b], or, if `interleaved`, [a, a, b, b]."""
-    for _ in range(24):
-        if (tensor := constant(table)) is not None:
-            return tensor.nbytes <= weights.WHOLE_BYTES and _halves_agree(tensor.numpy(), interleaved)
-        node = table.producer()
-        if node is None or not node.inputs:
-            return False
-        if _doubles(m, node, interleaved):
-            return True
-        source = next((each for each in operands(node) if scalar(each) is None), None)
-        if source is None or not _keeps_last_axis(m, node, source):
-            return False
-        table = source
-    return False
+def halved(m: Match, table: ir.Value, *, interleaved: bool) -> ir.Value:
+    """Return [a, b] for a last axis that is [a, b, a, b], or, if `interleaved`, [a, a, b, b]."""
+    reason = "the two members of a pair may turn by different angles"
+    origin, steps = table, list[tuple[ir.Node, ir.Value]]()
+    while (node := origin.producer()) is not None and not _doubles(m, node, interleaved):
+        origin = m.need(next((v for v in operands(node) if scalar(v) is None), None), reason)
+        m.require(len(steps) < 24 and _keeps_last_axis(m, node, origin), reason)
+        steps.insert(0, (node, origin))
+    if node is None:
+        tensor = m.need(constant(origin), reason)
+        small = tensor.nbytes <= weights.WHOLE_BYTES
+        m.require(small and _halves_agree(tensor.numpy(), interleaved), reason)
+    elif kind(node) == "Concat" and all(kind(n) in (*UNARY, *RESHAPES, "Mul") for n, _ in steps):
+        return _recomputed(m, operands(node)[0], steps)
+    width = m.fixed(m.shape(table)[-1], "head size")
+    end, step = (width, [2]) if interleaved else (width // 2, None)
+    return m.op.Slice(table, starts=[0], ends=[end], axes=[-1], steps=step)
+
+
+def _recomputed(m: Match, half: ir.Value, steps: list[tuple[ir.Node, ir.Value]]) -> ir.Value:
+    """Repeat on one half what the model does to both."""
+    for node, source in steps:
+        if kind(node) in RESHAPES:
+            half = reshape(m, half, (*m.shape(node.outputs[0])[:-1], m.shape(half)[-1]))
+        else:
+            half = m.copy(node, *(half if each is source else each for each in node.inputs))
+    return half
 
 
 def _halves_agree(block: Array, interleaved: bool) -> bool:
@@ -42,7 +55,12 @@ def _doubles(m: Match, node: ir.Node, interleaved: bool) -> bool:
     if name in RESHAPES:  # Pairs along one of the last two axes, which are then flattened.
         inner, before = inputs[0].producer(), m.shape(inputs[0])
         axis = -1 if interleaved else -2
-        if inner is None or len(before) < 2 or before[axis] != 2 or before[-2] * before[-1] != shape[-1]:
+        if (
+            inner is None
+            or len(before) < 2
+            or before[axis] != 2
+            or before[-2] * before[-1] != shape[-1]
+        ):
             return False
         if kind(inner) == "Concat":
             return len(set(inner.inputs)) == 1 and m.shape(inner.inputs[0])[axis] == 1

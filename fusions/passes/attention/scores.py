@@ -16,7 +16,7 @@ _ABSORBING = -1e30
 """Adding a score to a number below this changes nothing, so to add it is to replace by it."""
 
 # For each operator that may lie between the two, the inputs through which the scores may come.
-_ROUTES = {"Add": (0, 1), "Mul": (0, 1), "Max": (0, 1), "Where": (1, 2)}
+_ROUTES: dict[str, tuple[int, ...]] = {"Add": (0, 1), "Mul": (0, 1), "Max": (0, 1), "Where": (1, 2)}
 _ROUTES |= dict.fromkeys(("Sub", "Div", "Cast", *RESHAPES), (0,))
 
 Step = tuple[ir.Node, int]

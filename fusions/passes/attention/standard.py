@@ -2,7 +2,7 @@ import math
 
 import onnx_ir as ir
 
-from fusions.analysis.dims import Dim
+from fusions.analysis.dims import Dim, divide
 from fusions.graph import Type, attribute, attributes, is_used, operand, result
 from fusions.passes.attention.kernel import join_heads, split_heads
 from fusions.passes.attention.softmax import in_every_column, lowest, without_dead_rows
@@ -36,9 +36,7 @@ def standard_attention_lowering(m: Match) -> Replacement:
     changes = {old: new for i, new in ((1, key), (2, value)) if (old := result(node, i))}
     _, heads, queries, width = m.shape(query)
     key, value = (_repeated(m, each, heads) for each in (key, value))
-    m.require(isinstance(width, int), "the head size is not fixed")
-    assert isinstance(width, int)
-    scaled = m.op.Mul(query, attribute(node, "scale") or width**-0.5)
+    scaled = m.op.Mul(query, attribute(node, "scale") or m.fixed(width, "head size") ** -0.5)
     scores = m.op.MatMul(scaled, transpose(m, key, (0, 1, 3, 2)))
     if cap := attribute(node, "softcap"):
         scores = m.op.Mul(m.op.Tanh(m.op.Div(scores, cap)), cap)
@@ -52,9 +50,8 @@ def _repeated(m: Match, value: ir.Value, heads: Dim) -> ir.Value:
     batch, groups, *matrix = m.shape(value)
     if groups == heads:
         return value
-    m.require(isinstance(groups, int) and isinstance(heads, int), "the heads are not fixed")
-    assert isinstance(groups, int) and isinstance(heads, int)
-    spread = expand(m, m.op.Unsqueeze(value, axes=[2]), (batch, groups, heads // groups, *matrix))
+    each = m.fixed(divide(heads, groups), "number of heads in a group")
+    spread = expand(m, m.op.Unsqueeze(value, axes=[2]), (batch, groups, each, *matrix))
     return reshape(m, spread, (batch, heads, *matrix))
 
 

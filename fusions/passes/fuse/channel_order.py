@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from fusions.analysis import dims
 from fusions.analysis.operators import NORMS, RESHAPES
-from fusions.analysis.views import permutation
+from fusions.analysis.views import part_of, permutation
 from fusions.graph import Array, attribute, kind, operands, scalar
 from fusions.passes.operands import along, is_constant, own_weight
 from fusions.passes.projections import PROJECTIONS, Projection
@@ -19,8 +19,9 @@ _ROTARY = "com.microsoft.RotaryEmbedding"
 def channel_order_folding(m: Match) -> Replacement:
     """Fold a Transpose that only reorders channels into the projection before or after it."""
     found = _reordering(m, m.root)
-    reordered = found and _reordered(m, m.input(), *found)
-    return reordered and reshape(m, reordered, m.shape(m.output))
+    siblings: dict[ir.Value, ir.Value] = {}
+    reordered = found and _reordered(m, m.input(), *found, siblings)
+    return reordered and {m.output: reshape(m, reordered, m.shape(m.output)), **siblings}
 
 
 @channel_order_folding.rule(any_op(*PROJECTIONS))
@@ -34,8 +35,8 @@ def _before_projection(m: Match) -> Replacement:
                 return None
             factors += others
     node = m.take(source, "Transpose")
-    found = node and projection and _reordering(m, node)
-    order = found and _tiled(found[0], m.shape(m.input())[-1])
+    found = _reordering(m, node) if node and projection else None
+    order = _tiled(found[0], m.shape(m.input())[-1]) if found else None
     if node is None or projection is None or order is None:
         return None
     own_weight(m, m.input(1))
@@ -64,9 +65,14 @@ def _tiled(order: Array, width: dims.Dim) -> Array | None:
     return (np.arange(0, width, len(order))[:, None] + order).ravel()
 
 
-def _reordered(m: Match, value: ir.Value, order: Array, run: int) -> ir.Value | None:
-    """Rebuild a value with its channels in another order, back to the projection that makes it."""
-    node = m.take(value, *PROJECTIONS, *RESHAPES, *NORMS, _ROTARY, "Add", "Mul")
+def _reordered(
+    m: Match, value: ir.Value, order: Array, run: int, siblings: dict[ir.Value, ir.Value]
+) -> ir.Value | None:
+    """Rebuild a value with its channels in another order, back to the projection that makes it.
+
+    The other outputs of a Split on the way are rebuilt too, and entered in `siblings`.
+    """
+    node = m.take(value, *PROJECTIONS, *RESHAPES, *NORMS, _ROTARY, "Add", "Mul", "Split")
     shape = m.fact(value).shape
     if node is None or not shape or len(m.nodes) > 12:
         return None
@@ -77,11 +83,25 @@ def _reordered(m: Match, value: ir.Value, order: Array, run: int) -> ir.Value | 
             return None
         own_weight(m, others[0])
         return projection.with_outputs(m, whole).build(m, source)
+    if name == "Split":
+        part, width = part_of(value, m.facts), m.shape(source)[-1]
+        if (
+            whole is None
+            or part is None
+            or part.axis != len(shape) - 1
+            or not isinstance(width, int)
+        ):
+            return None
+        order = np.arange(width)
+        order[part.start : part.start + part.length] = part.start + whole
+        inner = _reordered(m, source, order, math.gcd(run, part.start), siblings)
+        siblings.update(zip(node.outputs, m.copy_all(node, inner)) if inner else ())
+        return siblings.pop(value, None)
     if name in ("Add", "Mul"):
         source, other = sorted((source, others[0]), key=is_constant)
         if whole is None or not is_constant(other) or m.fact(source).shape != shape:
             return None
-        inner = _reordered(m, source, order, run)
+        inner = _reordered(m, source, order, run, siblings)
         if inner is not None and scalar(other) is None:
             other = m.constant(along(m, other, source, -1)[whole])
         return inner and m.copy(node, inner, other)
@@ -95,5 +115,5 @@ def _reordered(m: Match, value: ir.Value, order: Array, run: int) -> ir.Value | 
         or any(m.shape(each) != shape[-1:] for each in others)
     ):
         return None
-    inner = _reordered(m, source, order, run)
+    inner = _reordered(m, source, order, run, siblings)
     return inner and m.copy(node, inner)

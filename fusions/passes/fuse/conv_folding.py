@@ -40,7 +40,9 @@ def _mul(m: Match) -> Replacement:
 def _pad(m: Match) -> Replacement:
     site, fill = m.site(m.node(pad)), operand(m.node(pad), 2)
     zeros = site.attribute("value", 0) == 0 and (fill is None or scalar(fill) == 0)
-    m.require(zeros and site.attribute("mode", "constant") == "constant", "the padding is not zeros")
+    m.require(
+        zeros and site.attribute("mode", "constant") == "constant", "the padding is not zeros"
+    )
     pads = m.need(None if site.numbers("axes") else site.numbers("pads"), "the Pad names its axes")
     before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
     m.require(min(pads) >= 0 and not any(before[:2] + after[:2]), "the Pad is not only spatial")

@@ -1,14 +1,37 @@
 from fusions import weights
-from fusions.graph import attribute, constant
-from fusions.passes.operands import own_weight
+from fusions.analysis.operators import RESHAPES
+from fusions.graph import attribute, constant, kind, operand, operands, producer, sole_reader
+from fusions.passes.operands import is_row, own_weight
 from fusions.rewrite import Match, Replacement, Stage, op, rule, var
+from fusions.rewrite.reshaping import reshape
 
 x, w = var(), var()
 
 
-@rule(op.Gemm(x, w, ...), stage=Stage.MERGE)
+@rule(op.Gemm(x, w, ...), stage=Stage.LOWER)
 def gemm_transpose_folding(m: Match) -> Replacement:
     """Store a Gemm's weights transposed, since the kernel is slow to do that itself."""
     if not attribute(m.root, "transB") or constant(m[w]) is None or len(m.shape(m[w])) != 2:
         return None
     return m.copy(m.root, m[x], weights.transposed(own_weight(m, m[w])), transB=None)
+
+
+@rule(op.Gemm(x, w, ...) | op.MatMul(x, w), stage=Stage.LOWER)
+def gemm_unwrapping(m: Match) -> Replacement:
+    """Turn Reshape -> Gemm -> Reshape into MatMul and Add, so that the bias can join what follows
+    and projections can be packed."""
+    flatten, reader = producer(m[x], *RESHAPES), sole_reader(m.output)
+    if flatten is None or reader is None or kind(reader) not in RESHAPES or not constant(m[w]):
+        return None
+    source, bias = operands(flatten)[0], operand(m.root, 2)
+    settings = [attribute(m.root, *each) for each in (("transA", 0), ("transB", 0), ("alpha", 1))]
+    if settings != [0, 0, 1] or len(m.shape(m[w])) != 2 or len(m.shape(m[x])) != 2:
+        return None
+    if len(m.shape(source)) < 3 or m.shape(source)[-1] != m.shape(m[x])[-1]:
+        return None
+    product = m.op.MatMul(source, m[w])
+    if bias is not None:
+        if attribute(m.root, "beta", 1) != 1 or not is_row(m, bias, product):
+            return None
+        product = m.op.Add(product, bias)
+    return reshape(m, product, m.shape(m.output))

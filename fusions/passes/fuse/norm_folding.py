@@ -2,10 +2,11 @@ import numpy as np
 import onnx_ir as ir
 
 from fusions.analysis import dims
-from fusions.analysis.operators import NORMS
-from fusions.graph import sole_reader, Type, array, attribute, is_used, operand, operands
+from fusions.analysis.operators import NORMS, RESHAPES
+from fusions.analysis.views import view_chain
+from fusions.graph import Type, array, attribute, is_used, operand, operands, sole_reader
 from fusions.passes.operands import finite
-from fusions.rewrite import Kind, Match, Pattern, Replacement, any_op, number, op, rule, var, whole
+from fusions.rewrite import Kind, Match, Replacement, any_op, op, rule, var
 from fusions.rewrite.reshaping import reshape
 
 k = var()
@@ -23,7 +24,9 @@ def norm_folding(m: Match) -> Replacement:
     factor = _affine_operand(m, scale)
     if not bias and (content := array(scale)) is not None and (content == 1).all():
         return m.copy(node, source, factor)
-    merged = (m.weight(each).numpy() * m.weight(factor).numpy().astype("f8") for each in (scale, *bias))
+    merged = (
+        m.weight(each).numpy() * m.weight(factor).numpy().astype("f8") for each in (scale, *bias)
+    )
     return m.copy(node, source, *(finite(m, each, m.dtype(scale)) for each in merged))
 
 
@@ -33,6 +36,18 @@ def _bias(m: Match) -> Replacement:
     m.require(node.op_type == "LayerNormalization" and not operand(node, 2), "it takes no bias")
     source, scale = operands(node)
     return m.copy(node, source, scale, _affine_operand(m, scale))
+
+
+@norm_folding.rule(op.Reshape(norm, ...))
+def _flattened_rows(m: Match) -> Replacement:
+    """Normalize before flattening the rows, if they are only unflattened again."""
+    node = _unshared(m)
+    source, _ = view_chain(operands(node)[0], RESHAPES)
+    shape = m.shape(m.output)
+    m.require(m.shape(source) == shape and shape[-1:] == m.shape(m[norm])[-1:], "rows change")
+    m.require(attribute(node, "axis", -1) == -1, "it has several axes")
+    m.require(all(m.shape(each) == shape[-1:] for each in operands(node)[1:]), "it scales rows")
+    return m.copy(node, source)
 
 
 @norm_folding.rule(op.Cast(norm, ...))

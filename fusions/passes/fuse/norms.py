@@ -4,19 +4,27 @@ import numpy as np
 import onnx_ir as ir
 
 from fusions.analysis import dims
-from fusions.analysis.operators import NORMS
-from fusions.graph import Type, array, attribute, is_used, operand, operands
-from fusions.passes.operands import finite
-from fusions.rewrite import Kind, Match, Pattern, Replacement, any_op, number, op, rule, var, whole
+from fusions.analysis.fact import Site
+from fusions.graph import Type, attribute
+from fusions.rewrite import Match, Pattern, Replacement, number, op, rule, var, whole
 from fusions.rewrite.reshaping import reshape
 
+_TYPES, _WIDE = (Type.FLOAT, Type.FLOAT16), "the kernels compute in fp32 at most"
+
 x, gamma, beta, epsilon = var(), var(), var(), number()
-mean = op.ReduceMean(x, ...)
+
+
+def _mean_of(pattern: Pattern) -> Pattern:
+    return op.ReduceMean(pattern, ...) | op.GlobalAveragePool(pattern)
+
+
+mean = _mean_of(x)
 centred, centred_again = op.Sub(x, mean), op.Sub(x, mean)
-variance = op.ReduceMean(centred_again**2, ...)
-mean_square = op.ReduceMean(x**2, ...)
+variance = _mean_of(centred_again**2)
+mean_square = _mean_of(x**2)
 inverse_deviation = (variance + epsilon) ** -0.5
 inverse_rms = (mean_square + epsilon) ** -0.5
+squares, count = op.ReduceSumSquare(centred, ...), number()
 multiplier = whole(gamma * inverse_deviation)
 
 
@@ -34,6 +42,29 @@ def _as_batch_norm(m: Match) -> Replacement:
     return m.op.Add(m.op.Mul(core, m[gamma]), m[beta])
 
 
+@layer_norm_fusion.rule(
+    op.BatchNormalization(x, gamma, beta, op.Squeeze(mean, ...), op.Div(squares, count), ...)
+)
+def _with_rows_as_channels(m: Match) -> Replacement:
+    """The spelling that computes each row's statistics, and hands them to BatchNormalization."""
+    shape, ranges = m.shape(m[x]), m.ranges()
+    others = [0, *range(2, len(shape))]
+    axes = [_axes(m.site(m.node(each)), len(shape)) for each in (mean, squares)]
+    m.require(shape[:1] == (1,) and axes == [others, others], "its statistics are not by row")
+    m.require(attribute(m.node(mean), "keepdims", 1), "the mean drops its axes")
+    width = dims.product(shape[2:])
+    m.require(width == m.number(count) and isinstance(width, int), "it is not a variance")
+    plain = ranges.within(m[gamma], 1, 1) and ranges.within(m[beta], 0, 0)
+    m.require(plain and len(m.root.outputs) == 1, "it scales rows, or is training")
+    m.require(m.dtype(m[x]) in _TYPES, _WIDE)
+    rows, ones = (
+        reshape(m, m[x], (shape[1], width)),
+        np.ones(int(m.number(count)), m.dtype(m[x]).numpy()),
+    )
+    settings = {"axis": -1, "epsilon": attribute(m.root, "epsilon", 1e-5)}
+    return reshape(m, m.op.LayerNormalization(rows, ones, **settings), shape)
+
+
 @rule(x * inverse_rms | gamma * x * inverse_rms)
 def rms_norm_fusion(m: Match) -> Replacement:
     """x / sqrt(mean(x^2) + epsilon) -> RMSNormalization from opset 23, and below it
@@ -43,12 +74,18 @@ def rms_norm_fusion(m: Match) -> Replacement:
     return m.op.Mul(core, m[gamma]) if gamma in m else core
 
 
+def _axes(site: Site, rank: int) -> list[int]:
+    if site.node.op_type == "GlobalAveragePool":
+        return list(range(2, rank))
+    return sorted(site.axes(rank) or ())
+
+
 def _normalized(m: Match, name: str, *means: Pattern) -> ir.Value:
     shape, dtype = m.shape(m[x]), m.dtype(m[x])
-    m.require(dtype in (Type.FLOAT, Type.FLOAT16), "the kernels compute in fp32 at most")
+    m.require(dtype in _TYPES, _WIDE)
     sites = [m.site(m.node(each)) for each in means]
     m.require(all(site.attribute("keepdims", 1) for site in sites), "a mean drops its axes")
-    axes, *others = (sorted(site.axes(len(shape)) or ()) for site in sites)
+    axes, *others = (_axes(site, len(shape)) for site in sites)
     m.require(all(each == axes for each in others), "mean and variance have different axes")
     m.require(axes and axes == list(range(axes[0], len(shape))), "its axes are not the last ones")
     extent = m.need(dims.static(shape[axes[0] :]), "the normalized length is not fixed")

@@ -15,7 +15,9 @@ def skip_layer_norm_fusion(m: Match) -> Replacement:
     return _fused(m)
 
 
-@rule(op.SimplifiedLayerNormalization(total, ...) | op.RMSNormalization(total, ...), stage=Stage.MERGE)
+@rule(
+    op.SimplifiedLayerNormalization(total, ...) | op.RMSNormalization(total, ...), stage=Stage.MERGE
+)
 def skip_rms_norm_fusion(m: Match) -> Replacement:
     """The RMS norm of x + skip + bias -> SkipSimplifiedLayerNormalization, likewise."""
     return _fused(m)
@@ -43,7 +45,7 @@ def _fused(m: Match) -> Replacement:
         m[x],
         m[skip],
         scale,
-        *((shift or [None]) if centred else ()),
+        *([*shift, None][:1] if centred else ()),
         row(m, m[bias], m[x]) if bias in m else None,
         domain="com.microsoft",
         outputs=[True, False, False, True] if reused else 1,

@@ -27,7 +27,9 @@ def fallback_lowering(m: Match) -> Replacement:
     workspace = m.workspace
     if not _is_candidate(workspace, m.root):
         return None
-    chosen, ranges = workspace.memo.setdefault((fallback_lowering, workspace.round), ({}, m.ranges()))
+    chosen, ranges = workspace.memo.setdefault(
+        (fallback_lowering, workspace.round), ({}, m.ranges())
+    )
     if m.root not in chosen and _can_move(workspace, m.root, ranges):
         chosen.update(_plan(workspace, m.root, ranges) | chosen)
     return _lowered(m, ranges) if chosen.get(m.root) else None
@@ -38,7 +40,9 @@ def _is_candidate(workspace: Workspace, node: ir.Node) -> bool:
     if not workspace.is_alive(node) or not node.outputs or pin(node):
         return False
     is_arithmetic = workspace.facts[node.outputs[0]].items is not None
-    return workspace.placement.falls_back(node) and (not is_arithmetic or kind(node) in HOST_OUTPUTS)
+    return workspace.placement.falls_back(node) and (
+        not is_arithmetic or kind(node) in HOST_OUTPUTS
+    )
 
 
 def _lowered(m: Match, ranges: Ranges) -> dict[ir.Value, ir.Value] | None:

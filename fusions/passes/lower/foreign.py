@@ -26,7 +26,9 @@ def foreign_fusion_lowering(m: Match) -> Replacement:
     m.require(not operand(node, 4) and not result(node, 1), "it has a past")
     m.require(not attribute(node, "do_rotary"), "it applies rotary embedding")
     third = dims.divide(m.shape(m.input(1))[1], 3)
-    widths = m.need(dims.static(attribute(node, "qkv_hidden_sizes") or [third or 0] * 3), "no width")
+    widths = m.need(
+        dims.static(attribute(node, "qkv_hidden_sizes") or [third or 0] * 3), "no width"
+    )
     projected = m.op.MatMul(m.input(0), m.input(1))
     if (bias := operand(node, 2)) is not None:
         projected = m.op.Add(projected, bias)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from fusions.analysis.fact import register
 from fusions.graph import FLOATS, Type, attribute
 from fusions.rewrite import Match
-from fusions.rewrite.reshaping import shape_of, transpose
+from fusions.rewrite.reshaping import shape_of, swap_last_two
 
 Formula = Callable[..., ir.Value]
 FORMULAS: dict[str, Formula] = {}
@@ -51,6 +51,14 @@ def _extreme(m: Match, *inputs: ir.Value) -> ir.Value:
     return reduce(lambda a, b: m.op.Where(compare(a, b), a, b), inputs)
 
 
+@_formula("Clip")
+def _clip(m: Match, x: ir.Value, *bounds: ir.Value) -> ir.Value:
+    m.require(m.workspace.opset < 11 and m.dtype(x) == Type.FLOAT, "its type is the trouble")
+    default = m.site().signature.default
+    low, high = (attribute(m.root, name, default(name)) for name in ("min", "max"))
+    return m.op.Min(m.op.Max(x, low), high)
+
+
 @_formula("Neg")
 def _neg(m: Match, x: ir.Value) -> ir.Value:
     return m.op.Sub(0, x)
@@ -81,7 +89,11 @@ def _round(m: Match, x: ir.Value) -> ir.Value:
     below = m.op.Floor(size)
     rest = m.op.Sub(size, below)
     odd = m.op.Greater(below, m.op.Mul(m.op.Floor(m.op.Mul(below, 0.5)), 2.0))
-    up = m.op.Where(odd, m.cast(m.op.Not(m.op.Less(rest, 0.5)), m.dtype(x)), m.cast(m.op.Greater(rest, 0.5), m.dtype(x)))
+    up = m.op.Where(
+        odd,
+        m.cast(m.op.Not(m.op.Less(rest, 0.5)), m.dtype(x)),
+        m.cast(m.op.Greater(rest, 0.5), m.dtype(x)),
+    )
     rounded = m.op.Add(below, up)
     return m.op.Where(m.op.Less(x, 0.0), m.op.Neg(rounded), rounded)
 
@@ -138,10 +150,8 @@ def _size(m: Match, x: ir.Value) -> ir.Value:
 def _fused_mat_mul(m: Match, *pair: ir.Value) -> ir.Value:
     batched = attribute(m.root, "transBatchA") or attribute(m.root, "transBatchB")
     m.require(not batched and min(len(m.shape(v)) for v in pair) >= 2, "it transposes batches")
-    sides = []
-    for value, flag in zip(pair, ("transA", "transB")):
-        *others, rows, columns = range(len(m.shape(value)))
-        sides.append(transpose(m, value, (*others, columns, rows)) if attribute(m.root, flag) else value)
+    flags = (attribute(m.root, name) for name in ("transA", "transB"))
+    sides = [swap_last_two(m, value) if flag else value for value, flag in zip(pair, flags)]
     return m.op.MatMul(m.op.Mul(sides[0], attribute(m.root, "alpha", 1.0)), sides[1])
 
 

@@ -35,7 +35,10 @@ def index_tabulation(m: Match) -> Replacement:
     arguments = np.arange(max(low, -reach), min(high, reach) + 1, dtype=np.int64)
     found = m.need(evaluate(formula, m.workspace.model, {argument: arguments}), "it cannot be run")
     indices = found[0].ravel()
-    m.require(len(indices) and -len(content) <= indices.min() <= indices.max() < len(content), "it is out of range")
+    m.require(
+        len(indices) and -len(content) <= indices.min() <= indices.max() < len(content),
+        "it is out of range",
+    )
     first, last = int(arguments[0]), int(arguments[-1])
     m.include(*formula)
     return m.op.Gather(content[indices], m.op.Sub(m.op.Clip(argument, min=first, max=last), first))

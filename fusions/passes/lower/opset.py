@@ -24,7 +24,9 @@ def opset_lowering(workspace: Workspace, this: Pass) -> bool:
     if not stranded or not this.admits(workspace.target.provider):
         return False
     for opset in range(FLOOR, workspace.opset):
-        blocker = next((node for node in nodes if not _means_the_same(workspace, node, opset)), None)
+        blocker = next(
+            (node for node in nodes if not _means_the_same(workspace, node, opset)), None
+        )
         if blocker is None and any(placement.support.has_version(n, opset) for n in stranded):
             for node in nodes:
                 _restate(node, opset)
@@ -50,7 +52,9 @@ def _means_the_same(workspace: Workspace, node: ir.Node, opset: int) -> bool:
     if kind(node) in _RENAMED:
         shape, scale = facts[node.inputs[0]].shape, facts[node.inputs[1]]
         same_type = scale.dtype == facts[node.inputs[0]].dtype
-        return same_type and shape is not None and scale.shape == shape[attribute(node, "axis", -1) :]
+        return (
+            same_type and shape is not None and scale.shape == shape[attribute(node, "axis", -1) :]
+        )
     if new is None or old is None or old.standard is None or attribute(node, "ceil_mode"):
         return False
     added = (name for name in attributes(node) if name not in old.standard.attributes)

@@ -12,8 +12,8 @@ from fusions.providers.traits import HOST_INPUTS
 from fusions.rewrite import Match
 from fusions.rewrite.reshaping import reshape, size
 
-LIMITS = {Type.INT32: 2**31 - 1, Type.FLOAT: 2**24}
-"""The largest magnitude up to which each carrier holds every integer."""
+LIMITS = {Type.INT32: 2**31, Type.FLOAT: 2**24}
+"""Each carrier holds every integer from minus this up to one less than it."""
 
 _EXACT_IN_FLOAT = frozenset(
     {*SELECTIONS, *COMPARISONS, "Concat", "Where", "Min", "Max", "Clip", "Abs", "Neg", "Cast"}
@@ -50,7 +50,7 @@ def attempts(m: Match, ranges: Ranges) -> Iterator[Sequence[ir.Value]]:
 def fits(m: Match, ranges: Ranges, value: ir.Value, carrier: Type, depth: int = 6) -> bool:
     """Return whether a carrier holds every element that the value has in a run that succeeds."""
     limit = LIMITS[carrier]
-    if ranges.within(value, -limit, limit):
+    if ranges.within(value, -limit, limit - 1):
         return True
     if value.is_graph_output() or not depth or not uses(value):
         return False
@@ -82,8 +82,8 @@ def carried(m: Match, value: ir.Value, carrier: Type, *, on_host: bool = False) 
     if not on_host and is_one_size(m, value) and m.dtype(value) != Type.BOOL:
         # Range reads its bounds on the host and writes on the device.
         (item,) = m.fact(value).items or ()
-        ends = (m.cast(size(m, end), Type.INT32) for end in (item, item + 1))
-        counted = m.op.Range(*ends, 1)
+        ends = (m.cast(size(m, end), Type.INT32) for end in (item, item - 1))
+        counted = m.op.Range(*ends, -1)
         m.facts[counted] = m.fact(counted)._replace(shape=(1,))
         value = reshape(m, counted, m.shape(value))
     return m.cast(value if m.dtype(value) == Type.BOOL else m.cast(value, Type.INT32), carrier)

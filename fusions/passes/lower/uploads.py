@@ -8,7 +8,7 @@ import onnx_ir as ir
 from fusions.analysis import dims
 from fusions.analysis.operators import COMPARISONS, VIEWS
 from fusions.analysis.views import view_chain
-from fusions.graph import Type, array, kind, operands, subgraphs, uses
+from fusions.graph import Type, array, kind, operands, uses
 from fusions.passes.lower.retyping import LIMITS, fits
 from fusions.passes.simplify.slices import MAX_PARTS
 from fusions.providers.placement import pin
@@ -26,6 +26,12 @@ class Crossing(NamedTuple):
     slot: int
 
 
+class Batch(NamedTuple):
+    sources: list[ir.Value]
+    parts: list[ir.Value]
+    """The sources on the device, once the first reader has built that."""
+
+
 @rule(any_op(*_READERS), kind=Kind.LOWERING, stage=Stage.GATHER)
 def upload_gathering(m: Match) -> Replacement:
     """Join token ids, masks and positions on the CPU, upload them once, and split them again.
@@ -37,10 +43,12 @@ def upload_gathering(m: Match) -> Replacement:
     key = upload_gathering, m.workspace.round, m.graph
     if key not in m.workspace.memo:
         m.workspace.memo[key] = _batches(m)
-    batch = m.workspace.memo[key].get(m.root)
-    if batch is None or not all(map(_exists, batch)):
+    if m.root not in m.workspace.memo[key]:
         return None
-    value = _parts(m, batch)[batch.index(crossing.source)]
+    batch, index = m.workspace.memo[key][m.root]
+    if not batch.parts or not m.is_ready(batch.parts[0]):
+        batch.parts[:] = _parts(m, batch.sources)
+    value = batch.parts[index]
     for node in crossing.views:
         value = m.copy(node, value)
     inputs = operands(m.root)
@@ -48,11 +56,6 @@ def upload_gathering(m: Match) -> Replacement:
         inputs[1 - crossing.slot] = m.cast(inputs[1 - crossing.slot], Type.FLOAT)
     inputs[crossing.slot] = m.cast(value, Type.INT32) if kind(m.root) == "Gather" else value
     return m.copy(m.root, *inputs)
-
-
-def _exists(value: ir.Value) -> bool:
-    node = value.producer()
-    return node is None or bool(node.inputs)
 
 
 def _crossing(m: Match, node: ir.Node) -> Crossing | None:
@@ -75,7 +78,7 @@ def _crossing(m: Match, node: ir.Node) -> Crossing | None:
         other = array(inputs[1 - slot], limit=1)
         exact = other is not None and all(abs(int(each)) < limit for each in other.flat)
     readers = uses(node.outputs[0])
-    if not exact or node.outputs[0].is_graph_output() and name != "Gather":
+    if not exact or (node.outputs[0].is_graph_output() and name != "Gather"):
         return None
     if name != "Gather" and not all(placement.reads_on_device(*use) for use in readers):
         return None
@@ -95,20 +98,20 @@ def _is_from_inputs(m: Match, value: ir.Value, depth: int = 8) -> bool:
     return repeatable and all(_is_from_inputs(m, each, depth - 1) for each in operands(node))
 
 
-def _batches(m: Match) -> dict[ir.Node, list[ir.Value]]:
+def _batches(m: Match) -> dict[ir.Node, tuple[Batch, int]]:
     """Group sources that can be joined along their last axis, if that saves an upload."""
     groups: dict[dims.Shape, dict[ir.Node, ir.Value]] = defaultdict(dict)
     for node in m.graph:
         crossing = _crossing(m, node) if m.workspace.is_alive(node) else None
         if crossing is not None and not crossing.source.is_initializer():
             groups[m.shape(crossing.source)[:-1]][node] = crossing.source
-    batches = {}
+    batches: dict[ir.Node, tuple[Batch, int]] = {}
     for sources in groups.values():
-        batch = list(dict.fromkeys(sources.values()))[:MAX_PARTS]
-        readers = [node for node, source in sources.items() if source in batch]
+        batch = Batch(list(dict.fromkeys(sources.values()))[:MAX_PARTS], [])
+        readers = [node for node, source in sources.items() if source in batch.sources]
         uploads = {n.inputs[1] if kind(n) == "Gather" else n.outputs[0] for n in readers}
         if len(uploads) > 1:
-            batches.update(dict.fromkeys(readers, batch))
+            batches |= {node: (batch, batch.sources.index(sources[node])) for node in readers}
     return batches
 
 
@@ -119,8 +122,8 @@ def _parts(m: Match, batch: list[ir.Value]) -> list[ir.Value]:
     axis, widths = len(m.shape(batch[0])) - 1, [m.shape(value)[-1] for value in batch]
     joined = m.cast(m.op.Concat(*sources, axis=axis), Type.FLOAT)
     if len(set(widths)) == 1:
-        how = {"num_outputs": len(batch)} if m.workspace.opset >= 18 else {}
-        return list(m.emit("Split", joined, outputs=len(batch), axis=axis, **how))
+        count = len(batch) if m.workspace.opset >= 18 else None
+        return list(m.emit("Split", joined, outputs=len(batch), axis=axis, num_outputs=count))
     m.require(m.workspace.opset >= 13 or dims.static(widths), "Split takes sizes from opset 13")
     split = dims.static(widths) or reshaping.sizes(m, widths)
     return list(m.emit("Split", joined, outputs=len(batch), axis=axis, split=split))
@@ -130,5 +133,6 @@ def _computed_here(m: Match, value: ir.Value) -> ir.Value:
     node = value.producer()
     if node is None or m.is_ready(value):
         return value
+    m.require(m.workspace.is_alive(node), "an input's computation has changed")
     inputs = (each and _computed_here(m, each) for each in node.inputs)
     return m.copy_all(node, *inputs)[value.index() or 0]

@@ -37,8 +37,11 @@ def _can_inline(function: ir.Function, model: ir.Model) -> bool:
     opsets = [model.opset_imports, *(each.opset_imports for each in model.functions.values())]
     return (
         # A function named like a real operator is its fallback, and the kernel wins.
-        signature(function.domain, function.name, model.opset_imports.get(function.domain, 1)) is None
-        and all(o.get(domain, v) == v for domain, v in function.opset_imports.items() for o in opsets)
+        signature(function.domain, function.name, model.opset_imports.get(function.domain, 1))
+        is None
+        and all(
+            o.get(domain, v) == v for domain, v in function.opset_imports.items() for o in opsets
+        )
         and len(set(function.outputs)) == len(function.outputs)
         and all(value.producer() is not None for value in function.outputs)
         and all(value.name for node in walk(function.graph) for value in node.outputs)
@@ -63,4 +66,6 @@ def _inlined_size(model: ir.Model) -> int:
         callees = (model.functions.get(node.op_identifier()) for node in walk(graph))
         return sum(1 if callee is None else size(callee.graph, depth + 1) for callee in callees)
 
-    return max(size(graph, 0) for graph in (model.graph, *(f.graph for f in model.functions.values())))
+    return max(
+        size(graph, 0) for graph in (model.graph, *(f.graph for f in model.functions.values()))
+    )

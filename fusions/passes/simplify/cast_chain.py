@@ -1,4 +1,3 @@
-
 import numpy as np
 import onnx_ir as ir
 
@@ -18,7 +17,9 @@ def cast_chain_elimination(m: Match) -> Replacement:
     m.require({source, middle, final} <= _PLAIN, "a type has its own rounding")
     # Out of range, a float and an integer become different integers.
     same_route = final not in INTEGERS or (source in FLOATS) == (middle in FLOATS)
-    m.require(_holds(m, middle, m[x]) and (same_route or _holds(m, final, m[x])), "a value may change")
+    m.require(
+        _holds(m, middle, m[x]) and (same_route or _holds(m, final, m[x])), "a value may change"
+    )
     m.require(Type.DOUBLE not in (source, middle) or source == final, "it may round twice")
     return m[x] if source == final and not m.output.is_graph_output() else m.copy(m.root, m[x])
 

@@ -22,7 +22,11 @@ def constant_if_inlining(workspace: Workspace, this: Pass) -> bool:
 
 
 def _inline(graph: ir.Graph, node: ir.Node, branch: ir.Graph, names: Names) -> None:
-    results, body, constants = list(branch.outputs), list(branch), list(branch.initializers.values())
+    results, body, constants = (
+        list(branch.outputs),
+        list(branch),
+        list(branch.initializers.values()),
+    )
     branch.outputs.clear()
     branch.initializers.clear()
     branch.remove(body)

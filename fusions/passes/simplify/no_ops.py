@@ -36,6 +36,16 @@ def _of_one(m: Match) -> Replacement:
     return m.input() if len(m.root.inputs) == 1 else None
 
 
+@no_op_elimination.rule(any_op("Concat"))
+def _empty_parts(m: Match) -> Replacement:
+    shapes = [(value, m.fact(value).shape) for value in operands(m.root)]
+    if not any(shape and 0 in shape for _, shape in shapes):
+        return None
+    axis = m.site().axis(None, len(m.shape(m.output)))
+    kept = [value for value, _ in shapes if m.shape(value)[axis] != 0]
+    return m.op.Concat(*kept, axis=axis) if 0 < len(kept) < len(shapes) else None
+
+
 @no_op_elimination.rule(any_op("Split"))
 def _into_one(m: Match) -> Replacement:
     return m.input() if len(m.root.outputs) == 1 else None

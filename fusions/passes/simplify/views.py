@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from fusions.analysis.dims import Shape
 from fusions.analysis.layout import Layout, inverted
-from fusions.analysis.operators import VIEWS
+from fusions.analysis.operators import UNARY, VIEWS
 from fusions.analysis.views import count_transposes, layout_of, permutation, view_chain
 from fusions.graph import operands, sole_reader
 from fusions.rewrite import Kind, Match, Replacement, any_op, op, rule, var
@@ -32,7 +32,9 @@ def _chain(m: Match) -> Replacement:
         if (layout := layout_of(chain, m.facts)) is None:
             continue
         source = operands(chain[0])[0]
-        before, perm = min(_plans(layout, m.shape(source), goal), key=lambda p: _cost(m, source, *p))
+        before, perm = min(
+            _plans(layout, m.shape(source), goal), key=lambda p: _cost(m, source, *p)
+        )
         shared = [i for i, node in enumerate(chain[:-1]) if sole_reader(node.outputs[0]) is None]
         freed = chain[max(shared, default=-1) + 1 :]
         cost, saving = _cost(m, source, before, perm), (count_transposes(freed), len(freed))
@@ -40,6 +42,16 @@ def _chain(m: Match) -> Replacement:
             m.include(*chain)
             return reshape(m, transpose(m, reshape(m, source, before), perm), goal)
     return None
+
+
+@view_merging.rule(op.Transpose(any_op(*UNARY), ...))
+def _across_unary(m: Match) -> Replacement:
+    """Bring two transposes together that only an elementwise operator keeps apart."""
+    node = m.need(m.take(m.input(), *UNARY), "it is not unary")
+    source = operands(node)[0]
+    before = view_chain(source)[1]
+    alone = all(sole_reader(each.outputs[0]) for each in (node, *before))
+    return m.copy(node, m.copy(m.root, source)) if alone and count_transposes(before) else None
 
 
 def _plans(layout: Layout, source: Shape, goal: Shape) -> Iterator[tuple[Shape, list[int]]]:

@@ -1,0 +1,3 @@
+from fusions.cli import main
+
+main()

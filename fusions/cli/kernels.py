@@ -1,0 +1,99 @@
+"""`fusions kernels`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+from fusions.errors import OptionError, unknown
+
+if TYPE_CHECKING:
+    from fusions.providers.kernels import KernelTable
+
+app = Typer(help="Show, capture and compare kernel tables.", no_args_is_help=True)
+
+Table = Annotated[str, Argument(help="A provider, a table file, or `onnx` for the standard.")]
+Source = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Where to find providers that have no table of their own."),
+]
+
+
+@app.command()
+def show(
+    table: Table,
+    op: Annotated[str | None, Argument(help="One operator.")] = None,
+    kernels: Source = None,
+) -> None:
+    """Show a table, or one operator in it."""
+    from fusions.report import terminal
+
+    found = _table(table, kernels, prefer_file=True)
+    listed = [each for each in found.kernels if op is None or each.op.lower() == op.lower()]
+    if op is not None and not listed:
+        raise unknown("kernel", op, (each.op for each in found.kernels))
+    rows = [
+        (k.op, k.domain or "ai.onnx", k.versions, "; ".join(_spelt(k.to_json()["types"])))
+        for k in listed
+    ]
+    source = ", ".join(f"{name} {version}" for name, version in found.source.items())
+    terminal.show(terminal.plain(f"{found.provider} ({source})", "bold"))
+    terminal.show(terminal.table(("operator", "domain", "versions", "types"), rows))
+
+
+@app.command()
+def capture(
+    provider: Annotated[str, Argument(help="An installed provider.")],
+    output: Annotated[Path | None, Argument(help="Standard output by default.")] = None,
+    kernels: Annotated[
+        Path | None, Option(metavar="FILE", help="Convert this document, and run nothing.")
+    ] = None,
+) -> None:
+    """Capture a provider's table from the installed runtime, as JSON for --kernels."""
+    from fusions.files.atomic import write_text
+    from fusions.providers.names import resolve
+    from fusions.runtime import capture as runtime
+
+    table = (
+        _table(provider, kernels, prefer_file=True)
+        if kernels
+        else runtime.capture(resolve(provider))
+    )
+    if output is None:
+        print(table.dumps(), end="")
+    else:
+        write_text(output, table.dumps())
+
+
+@app.command()
+def diff(table: Table, reference: Table, kernels: Source = None) -> None:
+    """Show what the second table has and the first lacks."""
+    from fusions.providers import diff as tables
+    from fusions.report import terminal
+
+    found = tables.diff(_table(table, kernels), _table(reference, kernels))
+    for gap in tables.Gap:
+        rows = [(each.op, each.detail) for each in found if each.gap is gap]
+        terminal.show(terminal.table((f"{gap} ({len(rows)})", ""), rows), "")
+
+
+def _spelt(types: dict[str, list[str]]) -> list[str]:
+    return [f"{name}: {', '.join(allowed)}" for name, allowed in types.items()]
+
+
+def _table(name: str, source: Path | None, *, prefer_file: bool = False) -> "KernelTable":
+    from fusions.providers.diff import standard_table
+    from fusions.providers.kernels import shipped
+    from fusions.providers.names import resolve
+    from fusions.providers.table_files import read_table
+
+    if name.lower() == "onnx":
+        return standard_table()
+    if Path(name).suffix:
+        return read_table(Path(name))
+    table = shipped(resolve(name))
+    if source is not None and (prefer_file or table is None):
+        return read_table(source, resolve(name))
+    if table is None:
+        raise OptionError(f"no table for {name} is shipped; give --kernels OperatorKernels.md")
+    return table

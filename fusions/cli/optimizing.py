@@ -1,0 +1,93 @@
+"""`fusions optimize`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from fusions.cli import options as flags
+from fusions.errors import OptionError
+
+if TYPE_CHECKING:
+    from fusions.report.data import Report
+
+
+def optimize(
+    source: Annotated[Path, Argument(help="A model, or an export folder.")],
+    destination: Annotated[Path, Argument(help="Where the result goes. It may be the source.")],
+    ep: flags.Ep = None,
+    level: Annotated[int, Option(help="1 emits standard ONNX only; 2 needs --ep.")] = 2,
+    only: Annotated[flags.Repeated, Option(metavar="PASS", help="Run only these.")] = None,
+    skip: Annotated[flags.Repeated, Option(metavar="PASS", help="Leave these out.")] = None,
+    assign: flags.Assign = None,
+    dim: flags.Dim = None,
+    input_shape: flags.InputShape = None,
+    kernels: flags.Kernels = None,
+    enable_int64: flags.Int64 = False,
+    adapter: flags.Adapter = "any",
+    no_cpu_fallback: Annotated[
+        bool, Option("--no-cpu-fallback", help="Fail unless no node is left on the CPU.")
+    ] = False,
+    graph_capture: flags.Capture = False,
+    external_data: Annotated[
+        bool, Option("--external-data", help="Write the weights to a file beside the model.")
+    ] = False,
+    verify: Annotated[
+        bool, Option("--verify", help="Run both models, and write nothing if they differ.")
+    ] = False,
+    inputs: flags.Inputs = None,
+    expect: Annotated[
+        flags.Repeated, Option(metavar="OP=N", help="Fail unless the result has N of these.")
+    ] = None,
+    report: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="Write a .json or .html report.")
+    ] = None,
+) -> None:
+    """Fuse a model's nodes for a provider, and remove its CPU fallbacks."""
+    from fusions import api
+    from fusions.files import folder
+    from fusions.report import expectations, terminal, text
+    from fusions.runtime.feeds import read_feed
+
+    options = api.Options(
+        level=level,
+        only=flags.names(only),
+        skip=flags.names(skip),
+        assign=flags.pairs("--assign", assign, str),
+        dims=flags.pairs("--dim", dim, int),
+        input_shapes=flags.pairs("--input-shape", input_shape, flags.numbers),
+        kernels=kernels,
+        enable_int64=enable_int64,
+        adapter=adapter,
+        cpu_fallback=not no_cpu_fallback,
+        graph_capture=graph_capture,
+    )
+    counts = flags.pairs("--expect", expect, int)
+    for path in report or ():
+        if path.suffix not in (".json", ".html"):
+            raise OptionError(f"--report writes .json or .html, not {path}")
+    feeds = [read_feed(path) for path in inputs or ()]
+    is_folder = source.is_dir()
+    models, others = folder.contents(source, destination) if is_folder else ([Path()], [])
+    results = {}
+    for name in models:  # All are checked before any is written.
+        with flags.progress((source / name).name) as options["progress"]:
+            results[name] = api.optimize(source / name, ep, verify=feeds or verify, **options)
+    expectations.require_counts([each.report for each in results.values()], counts)
+    for name, result in results.items():
+        with flags.progress(f"writing {destination / name}"):
+            result.save(destination / name, external_data=external_data)
+        for path in report or ():
+            stem = ".".join((path.stem, *name.with_suffix("").parts)) if is_folder else path.stem
+            _write_report(result.report, path.with_stem(stem), (source / name).name)
+        terminal.show(terminal.plain(f"Wrote {destination / name}", "bold"))
+        terminal.show(*text.summary(result.report))
+    for name in others:
+        folder.copy(source / name, destination / name)
+
+
+def _write_report(report: "Report", path: Path, title: str) -> None:
+    from fusions.files.atomic import write_text
+    from fusions.report.html import page
+
+    write_text(path, report.to_json() if path.suffix == ".json" else page(report, title))

@@ -1,0 +1,68 @@
+"""Flags that several subcommands share."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from typer import Option
+
+from fusions.errors import OptionError
+
+T = TypeVar("T")
+Repeated = list[str] | None
+
+Ep = Annotated[
+    str | None,
+    Option(help="The provider: webgpu, cpu, cuda, dml, acl, js, or any full provider name."),
+]
+Kernels = Annotated[
+    Path | None, Option(metavar="FILE", help="A captured kernel table, or OperatorKernels.md.")
+]
+Int64 = Annotated[bool, Option("--enable-int64", help="The runtime has enableInt64 on.")]
+Adapter = Annotated[
+    str, Option(help="nvidia or apple allows flash attention, which is wrong on some others.")
+]
+Capture = Annotated[bool, Option("--graph-capture", help="The runtime has enableGraphCapture on.")]
+Assign = Annotated[Repeated, Option(metavar="GLOB=EP", help="Pin the owner of nodes, by name.")]
+Dim = Annotated[Repeated, Option(metavar="NAME=N", help="Fix a named dimension.")]
+InputShape = Annotated[Repeated, Option(metavar="NAME=N,N,..", help="Fix an input's shape.")]
+Inputs = Annotated[
+    list[Path] | None, Option(metavar="FILE.npz", help="Inputs to run, in place of made-up ones.")
+]
+
+
+def pairs(flag: str, given: Repeated, parse: Callable[[str], T]) -> dict[str, T]:
+    found = {}
+    for text in given or ():
+        name, _, value = text.rpartition("=")
+        try:
+            if not name:
+                raise ValueError
+            found[name] = parse(value)
+        except ValueError:
+            raise OptionError(f"{flag} cannot read {text!r}; see --help for its form") from None
+    return found
+
+
+def numbers(text: str) -> list[int]:
+    return [int(each) for each in text.split(",") if each]
+
+
+def names(given: Repeated) -> list[str]:
+    return [name.strip() for each in given or () for name in each.split(",")]
+
+
+@contextlib.contextmanager
+def progress(title: str) -> Iterator[Callable[[str], None]]:
+    """Show a spinner and the current step, on a terminal only."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich.console import Console
+
+    from fusions.report.terminal import plain
+
+    with Console(stderr=True).status(plain(title)) as status:
+        yield lambda step: status.update(plain(f"{title}: {step}"))

@@ -1,0 +1,61 @@
+"""Attention whose scores are laid out as keys by queries."""
+
+import onnx_ir as ir
+
+from fusions.analysis.operators import RESHAPES
+from fusions.analysis.views import permutation
+from fusions.graph import kind, operands, sole_reader
+from fusions.passes.attention.core import attention_fusion
+from fusions.passes.attention.scores import trace
+from fusions.rewrite import Match, Replacement, op, var
+from fusions.rewrite.reshaping import reshape, swap_last_two, with_rank
+
+scores = var()
+swapped = op.Transpose(scores, ...)
+
+
+@attention_fusion.rule(op.Softmax(scores, ...))
+def _softmax_over_rows(m: Match) -> Replacement:
+    """A Softmax over the rows of K Q^T, transposed afterwards, is restated on Q K^T."""
+    reader = sole_reader(m.output)
+    while reader is not None and kind(reader) in RESHAPES:
+        reader = sole_reader(reader.outputs[0])
+    if reader is None or kind(reader) != "Transpose" or m.workspace.opset < 13:
+        return None
+    rank = len(m.shape(m.output))
+    restated = _transposed(m) if m.site().axis(-1, rank) == rank - 2 else None
+    return restated and swap_last_two(m, m.op.Softmax(restated, axis=-1))
+
+
+@attention_fusion.rule(op.Softmax(swapped, ...))
+def _transposed_scores(m: Match) -> Replacement:
+    perm = permutation(m.node(swapped), m.facts)
+    last = len(perm) - 1
+    restated = _transposed(m) if perm == [*range(last - 1), last, last - 1] else None
+    return restated and m.copy(m.root, restated)
+
+
+def _transposed(m: Match) -> ir.Value | None:
+    """Compute the scores with their last two axes swapped, from swapped operands."""
+    if (found := trace(m[scores])) is None:
+        return None
+    product, steps = found
+    m.include(product, *(node for node, _ in steps))
+    left, right = operands(product)
+    m.require(min(len(m.shape(left)), len(m.shape(right))) >= 2, "an operand is a vector")
+    result = m.op.MatMul(swap_last_two(m, right), swap_last_two(m, left))
+    for node, index in steps:
+        *lead, rows, columns = m.shape(node.outputs[0])
+        if kind(node) in RESHAPES:
+            m.require(
+                m.shape(result)[-2:] == (columns, rows), "the scores are reshaped across keys"
+            )
+            result = reshape(m, result, (*lead, columns, rows))
+            continue
+        inputs = operands(node)
+        for at, value in enumerate(inputs):
+            if at != index and any(dim != 1 for dim in m.shape(value)):
+                inputs[at] = swap_last_two(m, with_rank(m, value, len(lead) + 2))
+        inputs[index] = result
+        result = m.copy(node, *inputs)
+    return result
