@@ -54,6 +54,7 @@ LEVEL_2: dict[str, set[str] | None] = {
     "BiasFastGeluFusion": {CPU, CUDA, DML, WEBGPU, JS},
     "SkipLayerNormFusion": {CPU, ACL, CUDA, DML, WEBGPU, JS},
     "SkipRmsNormFusion": {CPU, WEBGPU, JS},
+    "AttentionBiasFusion": {WEBGPU},
     "ChannelOrderFolding": {CPU, WEBGPU, JS},
     "ProjectionPacking": {WEBGPU, JS},
     "UploadGathering": {WEBGPU, JS},

@@ -3,6 +3,8 @@
 import dataclasses
 import hashlib
 import math
+import os
+import typing
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -53,11 +55,15 @@ class Source:
         return cls(path.resolve(), status.st_size, status.st_mtime_ns)
 
     def read(self, offset: int, length: int) -> bytes:
-        if not self.path.exists() or Source.at(self.path) != self:
-            raise ModelError(f"{self.path} changed after the model was read from it")
-        with self.path.open("rb") as file:
-            file.seek(offset)
-            return file.read(length)
+        try:
+            with self.path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+                    raise ModelError(f"{self.path} changed after the model was read from it")
+                file.seek(offset)
+                return file.read(length)
+        except OSError as error:
+            raise ModelError(f"cannot read {self.path}: {error.strerror}") from error
 
 
 class Stored(Streamed):
@@ -141,7 +147,7 @@ def identity(tensor: Tensor) -> Hashable:
     if isinstance(tensor, Stored):
         return tensor.dtype, dims(tensor), tensor.source, tensor.offset
     if tensor.dtype == ir.DataType.STRING or tensor.nbytes > 1 << 16:
-        return (tensor,)
+        return typing.cast(Hashable, tensor)
     return tensor.dtype, dims(tensor), tensor.tobytes()
 
 

@@ -37,7 +37,7 @@ _CORNERS: dict[str, Callable[[float, float], float]] = {
 class Ranges:
     """Computes bounds on demand. `given` states bounds to assume for some values."""
 
-    def __init__(self, facts: Facts, given: Mapping[ir.Value, Range] | None = None) -> None:
+    def __init__(self, facts: Facts, given: Mapping[ir.Value, Range | None] | None = None) -> None:
         self._facts = facts
         self._found: dict[ir.Value, Range | None] = dict(given or {})
 

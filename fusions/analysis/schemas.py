@@ -62,8 +62,7 @@ class Signature:
 
     @functools.cached_property
     def _demands(self) -> tuple[int, list[int], dict[str, int], list[str]]:
-        schema = self.standard
-        assert schema is not None
+        schema: Any = self.standard
         optional = onnx.defs.OpSchema.FormalParameterOption.Optional
         required = [
             i for i, f in enumerate(schema.inputs) if f.option != optional and i < schema.min_input

@@ -67,7 +67,7 @@ def bench(
     feed = read_feed(inputs[0]) if inputs else make_feed(model, sizes)
     with flags.progress("timing"), Child() as child:
         entries = [(path, setup) for path in models]
-        outcomes = child(timing.race, entries, feed, timing.caches(model), rounds)
+        (outcomes,) = child(timing.race, entries, [feed], timing.caches(model), rounds)
     timings = []
     for path, outcome in zip(models, outcomes):
         if isinstance(outcome, RunError):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from fusions.graph import graphs, uses
-from fusions.providers.placement import Placement
+from fusions.providers.placement import Placement, becomes_initializer
 
 
 class Direction(enum.StrEnum):
@@ -28,7 +28,7 @@ def copies(placement: Placement) -> list[Copy]:
     found = []
     for graph in graphs(placement.facts.model.graph):
         for value in dict.fromkeys(v for node in graph for v in node.inputs if v is not None):
-            if not value.is_initializer():
+            if not (value.is_initializer() or becomes_initializer(value.producer())):
                 found += copies_of(value, graph, placement)
     return found
 

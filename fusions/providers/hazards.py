@@ -121,6 +121,13 @@ def _broadcast_bias(site: Site, target: Target) -> bool:
     return site.shape(5)[:2] != (site.shape()[0], site.attribute("num_heads"))
 
 
+@_hazard({JS}, _MHA, silent=False)
+def _bias_of_one_token(site: Site, target: Target) -> object:
+    """The projection bias cannot be added to a single token."""
+    lengths = [site.shape(index)[-2] for index in (0, 1)]
+    return site.fact(3) and not all(site.sizes.at_most(2, length) for length in lengths)
+
+
 @_hazard({JS}, _MHA, silent=True)
 def _unidirectional(site: Site, target: Target) -> object:
     """onnxruntime-web's JSEP backend ignores `unidirectional`."""

@@ -31,6 +31,13 @@ def pin(node: ir.Node) -> str | None:
     return names.FULL_NAMES.get(stated.lower(), stated)
 
 
+def becomes_initializer(node: ir.Node | None) -> bool:
+    """Return whether the runtime takes a node for a constant, and so never places it."""
+    return (
+        node is not None and not node.inputs and node.op_type in ("Constant", "SparseInitializer")
+    )
+
+
 def set_pin(node: ir.Node, provider: str) -> None:
     node.metadata_props[PROVIDER] = provider
     node.metadata_props.pop(PREDICTED, None)
@@ -119,7 +126,7 @@ class Placement:
 
     def _predict(self, node: ir.Node) -> Miss | None:
         provider = self.target.provider
-        if provider is None or provider == names.CPU:
+        if provider is None or provider == names.CPU or becomes_initializer(node):
             return None
         miss = self.support.miss(provider, node)
         if miss is not None and self.support.miss(names.CPU, node) is not None:

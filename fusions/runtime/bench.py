@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
@@ -44,41 +45,51 @@ def usual_sizes(model: ir.Model, named: Mapping[str, int]) -> Sizes:
 
 
 def race(
-    entries: Sequence[tuple[Path, Setup]], feed: Feed, resident: Collection[str], rounds: int
-) -> list[Timing | RunError]:
-    """Run each model in turn, `rounds` times over. For a `Child` to call."""
-    runners: dict[int, Callable[[], object]] = {}
-    outcomes: dict[int, float | RunError] = {}
-    for index, (path, setup) in enumerate(entries):
-        start = time.perf_counter()
+    entries: Sequence[tuple[Path, Setup]],
+    feeds: Sequence[Feed],
+    resident: Collection[str],
+    rounds: int,
+) -> list[list[Timing | RunError]]:
+    """For each feed, run the models in turn, `rounds` times over. For a `Child` to call."""
+    entrants = [_Entrant(path, setup, resident) for path, setup in entries]
+    outcomes = []
+    for feed in feeds:
+        ready = [entrant for entrant in entrants if entrant.start(feed)]
+        for turn in range(_WARM_UP + rounds):
+            for entrant in ready[:: -1 if turn % 2 else 1]:
+                entrant.lap()
+        outcomes.append([entrant.outcome() for entrant in entrants])
+    return outcomes
+
+
+class _Entrant:
+    def __init__(self, path: Path, setup: Setup, resident: Collection[str]) -> None:
+        self._path, self._setup, self._resident = path, setup, resident
+        self._session: Any = None
+
+    def start(self, feed: Feed) -> bool:
+        self._laps: list[float] = []
+        self._failure: RunError | None = None
+        start, setup = time.perf_counter(), self._setup
         try:
-            runner = _runner(path, setup, feed, resident)
-            runner()
+            self._session = self._session or open_session(self._path, setup)
+            self._run: Callable[[], object] = partial(self._session.run, None, feed)
+            if setup.provider == WEBGPU and (self._resident or setup.graph_capture):
+                bound = Bound(self._session, feed, self._resident, captured=setup.graph_capture)
+                self._run = partial(bound.run, feed)
+            self._run()
         except Exception as error:  # The runtime's errors share no narrower base.
-            outcomes[index] = RunError(" ".join(str(error).split()))
-        else:
-            runners[index], outcomes[index] = runner, 1000 * (time.perf_counter() - start)
-    samples: dict[int, list[float]] = {index: [] for index in runners}
-    for turn in range(_WARM_UP + max(rounds, 2)):
-        for index, runner in list(runners.items())[:: -1 if turn % 2 else 1]:
-            start = time.perf_counter()
-            runner()
-            samples[index].append(1000 * (time.perf_counter() - start))
-    return [
-        first if isinstance(first, RunError) else _timing(first, samples[index][_WARM_UP:])
-        for index, first in outcomes.items()
-    ]
+            self._failure = RunError(" ".join(str(error).split()))
+        self._first = 1000 * (time.perf_counter() - start)
+        return self._failure is None
 
+    def lap(self) -> None:
+        start = time.perf_counter()
+        self._run()
+        self._laps.append(1000 * (time.perf_counter() - start))
 
-def _runner(
-    path: Path, setup: Setup, feed: Feed, resident: Collection[str]
-) -> Callable[[], object]:
-    session = open_session(path, setup)
-    if setup.provider == WEBGPU and (resident or setup.graph_capture):
-        return partial(Bound(session, feed, resident, captured=setup.graph_capture).run, feed)
-    return partial(session.run, None, feed)
-
-
-def _timing(first: float, samples: list[float]) -> Timing:
-    low, median, high = statistics.quantiles(samples, n=4)
-    return Timing(first, median, high - low)
+    def outcome(self) -> Timing | RunError:
+        if self._failure is not None:
+            return self._failure
+        low, median, high = statistics.quantiles(self._laps[_WARM_UP:], n=4)
+        return Timing(self._first, median, high - low)

@@ -28,7 +28,7 @@ from fusions.runtime.session import Feed, Setup
 
 Feeds = Sequence[Mapping[str, Any]]
 
-_NOISE_MARGIN, _NOISIEST = 4, 0.2
+_NOISE_MARGIN, _NOISIEST = 3, 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Verifier(contextlib.ExitStack):
         noise = (
             self._noise() if any(0 < error < math.inf and fault for error, fault in judged) else 0
         )
-        if _NOISE_MARGIN * noise > _NOISIEST:
+        if noise > _NOISIEST:
             raise RunError(
                 f"nothing was verified: run on {where}, the original itself is off by {noise:.2g}"
             )

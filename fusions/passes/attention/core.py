@@ -11,11 +11,14 @@ from fusions.analysis.dims import Shape
 from fusions.analysis.operators import RESHAPES
 from fusions.analysis.views import layout_of, view_chain
 from fusions.graph import Type, kind, operands
-from fusions.passes.attention.kernel import Attention, join_heads
+from fusions.passes.attention.kernel import Attention, avoids_flash, join_heads
 from fusions.passes.attention.scores import Scores, Step, trace, unscaled
 from fusions.passes.attention.softmax import require_last_axis
 from fusions.rewrite import Match, Replacement, op, rule, var
 from fusions.rewrite.reshaping import expand, reshape, swap_last_two, transpose, with_rank
+
+LONG = 384
+"""Tokens from which the kernel's portable path measures slower than what it replaces."""
 
 weights, values = var(), var()
 
@@ -47,6 +50,12 @@ def attention_fusion(m: Match) -> Replacement:
     m.require(m.shape(keys)[-1] == length, "keys and values may differ in number")
     m.require(m.shape(product.outputs[0])[:-2] == tuple(outer), "the keys may widen the batch")
     m.require(m.shape(m.output)[-2] == queries, "the weights are reshaped across queries")
+
+    m.require(
+        not (avoids_flash(m, queries) and m.sizes.at_most(LONG**2, queries * length)),
+        "at this length the fused form that is right on every adapter is slower than MatMul and "
+        "Softmax; --adapter allows the flash kernel",
+    )
 
     dtype = _working_type(m, product, steps)
     scores = Scores(m, lead, dtype)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from fusions.analysis import dims
-from fusions.graph import MICROSOFT, attribute, is_used, operand
+from fusions.analysis.dims import Dim
+from fusions.graph import MICROSOFT, attribute, is_used, operand, result
 from fusions.providers.hazards import FLASH_QUERIES
 from fusions.providers.names import JS, WEBGPU
 from fusions.rewrite import Match, any_op
@@ -32,13 +33,15 @@ class Attention:
     def of(cls, m: Match) -> "Attention | None":
         """Read the root, unless it uses something that these rules do not model."""
         node = m.root
-        others = (operand(node, index) for index in (3, 4, 6, 7, 8, 9))
-        if any(others) or any(map(is_used, node.outputs[1:])) or attribute(node, "unidirectional"):
+        past = node.inputs[6:8] if operand(node, 6) else ()
+        if any(operand(node, index) for index in (3, 4, 8, 9)) or attribute(node, "unidirectional"):
             return None
-        if operand(node, 2) is None:
+        if operand(node, 2) is None or any(map(is_used, node.outputs[3 if past else 1 :])):
+            return None
+        if past and not (operand(node, 7) and result(node, 1) and result(node, 2)):
             return None
         heads, scale = attribute(node, "num_heads"), attribute(node, "scale")
-        return cls(m.input(0), m.input(1), m.input(2), heads, scale, operand(node, 5))
+        return cls(m.input(0), m.input(1), m.input(2), heads, scale, operand(node, 5), past)
 
     def build(self, m: Match) -> Sequence[ir.Value]:
         """Return the result and, if there is a past, the present key and value."""
@@ -48,12 +51,7 @@ class Attention:
             keys = m.shape(self.key)[-2] + (m.shape(self.past[0])[2] if self.past else 0)
             lead = (batch, self.heads) if m.target.provider == JS else m.shape(bias)[:2]
             bias = expand(m, bias, (*lead, queries, keys))
-        # Asking for the scores as an output is what keeps WebGPU off its flash kernel.
-        portable = (
-            WEBGPU in (m.owner, m.target.provider)
-            and m.target.adapter == "any"
-            and not m.sizes.at_most(queries, FLASH_QUERIES - 1)
-        )
+        portable = avoids_flash(m, queries)
         cached = bool(self.past)
         outputs = m.emit(
             "MultiHeadAttention",
@@ -66,6 +64,12 @@ class Attention:
         if portable:
             outputs[3].dtype = m.dtype(self.query)  # The runtime cannot infer it.
         return outputs[:3]
+
+
+def avoids_flash(m: Match, queries: Dim) -> bool:
+    """Return whether the kernel must be kept off WebGPU's flash path, by asking for its scores."""
+    exposed = WEBGPU in (m.owner, m.target.provider) and m.target.adapter == "any"
+    return exposed and not m.sizes.at_most(queries, FLASH_QUERIES - 1)
 
 
 def join_heads(m: Match, value: ir.Value) -> ir.Value:

@@ -2,7 +2,11 @@ import math
 
 import onnx_ir as ir
 
-from fusions.graph import Type, kind, operands
+from fusions.analysis import dims
+from fusions.analysis.operators import ELEMENTWISE, RESHAPES
+from fusions.analysis.ranges import Range, Ranges
+from fusions.analysis.views import view_chain
+from fusions.graph import Type, kind, operands, producer, scalar
 from fusions.passes.attention.scores import factor_of, trace
 from fusions.passes.attention.softmax import (
     in_every_column,
@@ -50,11 +54,59 @@ def nan_guard_removal(m: Match) -> Replacement:
         )
         choices = (0.0, inputs[2]) if index == 1 else (inputs[1], 0.0)
         mask = m.op.Where(inputs[0], *choices)
-    mask = with_rank(m, mask, max(1, len(m.shape(mask))))
-    mask, alive = without_dead_rows(m, mask, _dead_rows(m, mask))
+    if _first_key_is_visible(m, mask):
+        return m[weights]
+    mask, alive = _defused(m, with_rank(m, mask, max(1, len(m.shape(mask)))))
     safe = m.copy(m.node(softmax), m.cast(m.op.Add(raw, mask), m.dtype(m[scores])))
     dtype = m.dtype(m.output)
     return m.op.Mul(m.cast(safe, dtype), m.cast(alive, dtype))
+
+
+def _first_key_is_visible(m: Match, mask: ir.Value) -> bool:
+    """Prove that no row is fully masked, as in a causal mask, by bounding its first column."""
+    ranges, highest = m.ranges(), -lowest(m.dtype(mask))
+    column: dict[ir.Value, Range | None] = {}
+    pending, seen = [mask], {mask}
+    while pending and len(seen) < 64:
+        value = pending.pop()
+        node, shape = value.producer(), m.fact(value).shape
+        counter = producer(view_chain(value, RESHAPES)[0], "Range")
+        if (
+            counter
+            and shape
+            and shape[-1:] == m.fact(counter.outputs[0]).shape == (dims.product(shape),)
+        ):
+            column[value] = ranges(counter.inputs[0])
+        elif node and _keeps_columns(m, node):
+            fresh = [each for each in operands(node) if each not in seen]
+            pending += fresh
+            seen.update(fresh)
+        else:
+            column[value] = ranges(value)
+    bounded = not pending and ranges.within(mask, -math.inf, highest)
+    return bounded and Ranges(m.facts, column).within(mask, -highest, highest)
+
+
+def _keeps_columns(m: Match, node: ir.Node) -> bool:
+    if kind(node) in RESHAPES:
+        before, after = m.fact(node.inputs[0]).shape, m.fact(node.outputs[0]).shape
+        return bool(before and after and before[-1] == after[-1])
+    return kind(node) in (*ELEMENTWISE, "Expand")
+
+
+def _defused(m: Match, mask: ir.Value) -> tuple[ir.Value, ir.Value]:
+    choice = producer(mask, "Where")
+    fills = [scalar(each) for each in choice.inputs[1:]] if choice else []
+    if (
+        choice
+        and fills == [0, -math.inf]
+        and m.dtype(mask) == Type.FLOAT
+        and m.shape(choice.inputs[0]) == m.shape(mask)
+    ):
+        # Beside a 0, fp32's lowest number masks as fully as -inf, and no score overflows it.
+        alive = m.op.ReduceMax(m.cast(operands(choice)[0], Type.FLOAT), axes=[-1], keepdims=1)
+        return m.op.Where(choice.inputs[0], 0.0, lowest(Type.FLOAT)), alive
+    return without_dead_rows(m, mask, _dead_rows(m, mask))
 
 
 def _dead_rows(m: Match, mask: ir.Value) -> ir.Value:

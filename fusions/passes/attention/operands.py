@@ -16,7 +16,9 @@ from fusions.rewrite.reshaping import expand, reshape, transpose
 
 def _with_split_heads(m: Match) -> Attention | None:
     attention = Attention.of(m)
-    if attention is None or {len(m.shape(attention.key)), len(m.shape(attention.value))} != {4}:
+    if attention is None or attention.past:
+        return None
+    if {len(m.shape(attention.key)), len(m.shape(attention.value))} != {4}:
         return None
     return attention
 

@@ -1,6 +1,7 @@
 from fusions import weights
+from fusions.analysis import dims
 from fusions.analysis.operators import RESHAPES
-from fusions.graph import attribute, constant, kind, operand, operands, producer, sole_reader
+from fusions.graph import attribute, constant, kind, operand, producer, sole_reader
 from fusions.passes.operands import is_row, own_weight
 from fusions.rewrite import Match, Replacement, Stage, op, rule, var
 from fusions.rewrite.reshaping import reshape
@@ -23,13 +24,14 @@ def gemm_unwrapping(m: Match) -> Replacement:
     flatten, reader = producer(m[x], *RESHAPES), sole_reader(m.output)
     if flatten is None or reader is None or kind(reader) not in RESHAPES or not constant(m[w]):
         return None
-    source, bias = operands(flatten)[0], operand(m.root, 2)
     settings = [attribute(m.root, *each) for each in (("transA", 0), ("transB", 0), ("alpha", 1))]
     if settings != [0, 0, 1] or len(m.shape(m[w])) != 2 or len(m.shape(m[x])) != 2:
         return None
-    if len(m.shape(source)) < 3 or m.shape(source)[-1] != m.shape(m[x])[-1]:
+    (rows, width), after = m.shape(m[x]), m.shape(reader.outputs[0])
+    leads = (after[:count] for count in range(2, len(after)))
+    if (lead := next((each for each in leads if dims.product(each) == rows), None)) is None:
         return None
-    product = m.op.MatMul(source, m[w])
+    bias, product = operand(m.root, 2), m.op.MatMul(reshape(m, m[x], (*lead, width)), m[w])
     if bias is not None:
         if attribute(m.root, "beta", 1) != 1 or not is_row(m, bias, product):
             return None

@@ -51,8 +51,11 @@ def _lowered(m: Match, ranges: Ranges) -> dict[ir.Value, ir.Value] | None:
     for outputs in attempts(m, ranges):
         needed = m.needed_by(outputs)
         left = [n for n in needed if placement.falls_back(n) and m.fact(n.outputs[0]).items is None]
-        entering = all(kind(n) == "Cast" and n.inputs[0] in m.root.inputs for n in left)
-        if entering and m.output not in outputs and not _uses_root(m, needed):
+        left += [n for n in needed if kind(n) == kind(m.root) and n.inputs == m.root.inputs]
+        entering = all(
+            kind(n) == "Cast" != kind(m.root) and n.inputs[0] in m.root.inputs for n in left
+        )
+        if entering and needed and m.output not in outputs and not _uses_root(m, needed):
             return dict(zip(m.root.outputs, outputs))
     return None
 

@@ -1,5 +1,6 @@
 """Run an integer or boolean operator in a type that the device has, where no value changes."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
@@ -9,7 +10,7 @@ from fusions.analysis.ranges import Ranges
 from fusions.graph import INTEGERS, Type, array, kind, operands, uses
 from fusions.passes.lower.formulas import FORMULAS
 from fusions.providers.traits import HOST_INPUTS
-from fusions.rewrite import Match
+from fusions.rewrite import Match, Refusal
 from fusions.rewrite.reshaping import reshape, size
 
 LIMITS = {Type.INT32: 2**31, Type.FLOAT: 2**24}
@@ -24,27 +25,34 @@ _EXACT_IN_INT32 = _EXACT_IN_FLOAT | {"Add", "Sub", "Mul", "Div", "Mod", "Range",
 
 def attempts(m: Match, ranges: Ranges) -> Iterator[Sequence[ir.Value]]:
     """Yield ways to compute the root's outputs, the cheapest first."""
-    node, name = m.root, kind(m.root)
-    if name in FORMULAS:
-        yield [_restored(m, FORMULAS[name](m, *operands(node)), m.output)]
-    signature = m.site().signature
+    formula = FORMULAS.get(kind(m.root))
+    for inputs in _in_each_type(m, ranges):
+        for use_formula in (False, True) if formula else (False,):
+            with contextlib.suppress(Refusal):
+                if formula and use_formula:
+                    outputs: Sequence[ir.Value] = [formula(m, *filter(None, inputs))]
+                else:
+                    outputs = m.copy_all(m.root, *inputs)
+                yield [_restored(m, new, old) for new, old in zip(outputs, m.root.outputs)]
+
+
+def _in_each_type(m: Match, ranges: Ranges) -> Iterator[Sequence[ir.Value | None]]:
+    """Yield the root's inputs as they are, and then in each carrier that holds its values."""
+    node, name, signature = m.root, kind(m.root), m.site().signature
+    yield node.inputs
     variable = signature.input(1 if name == "Where" else 0)[1]
     slots = [i for i, v in enumerate(node.inputs) if v and signature.input(i)[1] == variable]
     results = [v for i, v in enumerate(node.outputs) if signature.output(i)[1] == variable]
-    original = m.dtype(node.inputs[slots[0]]) if slots else None
-    if original not in (*INTEGERS, Type.BOOL):
+    if not slots or m.dtype(node.inputs[slots[0]]) not in (*INTEGERS, Type.BOOL):
         return
+    typed = [*map(m.input, slots), *results]
     for carrier, exact in ((Type.INT32, _EXACT_IN_INT32), (Type.FLOAT, _EXACT_IN_FLOAT)):
-        typed = [*map(m.input, slots), *results]
-        if name not in exact or not all(fits(m, ranges, value, carrier) for value in typed):
-            continue
-        inputs = list(node.inputs)
-        for slot in slots:
-            on_host = slot in HOST_INPUTS.get(name, ())
-            inputs[slot] = carried(m, m.input(slot), carrier, on_host=on_host)
-        yield [_restored(m, new, old) for new, old in zip(m.copy_all(node, *inputs), node.outputs)]
-        if name in FORMULAS:
-            yield [_restored(m, FORMULAS[name](m, *filter(None, inputs)), m.output)]
+        if name in exact and all(fits(m, ranges, value, carrier) for value in typed):
+            inputs = list(node.inputs)
+            for slot in slots:
+                on_host = slot in HOST_INPUTS.get(name, ())
+                inputs[slot] = carried(m, m.input(slot), carrier, on_host=on_host)
+            yield inputs
 
 
 def fits(m: Match, ranges: Ranges, value: ir.Value, carrier: Type, depth: int = 6) -> bool:
