@@ -85,6 +85,11 @@ def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
     return value.const_value
 
 
+def initializer(name: str | None, tensor: ir.TensorProtocol) -> ir.Value:
+    shape = ir.Shape(tensor.shape.numpy())
+    return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
+
+
 def array(value: ir.Value | None, limit: int = 1 << 20) -> Array | None:
     """Return the content of a constant that has at most `limit` elements."""
     tensor = constant(value)

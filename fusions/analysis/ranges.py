@@ -92,6 +92,9 @@ class Ranges:
             return _hull([of(0), of(1)])
         if name == "Where":
             return self._where(inputs, depth)
+        if name == "Mod" and fact.dtype in INTEGERS and (divisor := of(1)) and divisor[0] > 0:
+            signed = attribute(node, "fmod") and not self.within(inputs[0], 0, math.inf)
+            return (1 - divisor[1] if signed else 0), divisor[1] - 1
         if name == "CumSum":
             each = of(0)
             return each and (min(0, each[0] * DEVICE_AXIS), max(0, each[1] * DEVICE_AXIS))

@@ -84,10 +84,10 @@ def _tile(site: Site) -> Shape:
 def _reshape(site: Site) -> Shape:
     source = None if site.facts[0] is None else site.facts[0].shape
     allowzero = bool(site.attribute("allowzero"))
-    return _named(site, reshaped(site.sizes, source, _target(site, 1), allowzero))
+    return _named(site, _reshaped(site.sizes, source, _target(site, 1), allowzero))
 
 
-def reshaped(
+def _reshaped(
     sizes: Sizes, source: Shape | None, target: list[Dim | None], allowzero: bool
 ) -> list[Dim | None]:
     """Return what Reshape makes of a target, in which 0 copies a length and -1 infers one."""
@@ -105,7 +105,7 @@ def reshaped(
         axis
         for axis, dim in computed.items()
         if not (allowzero or sizes.positive(dim))
-        and (source is None or (axis < len(source) and not _vanishes_with(source[axis], dim)))
+        and (source is None or (axis < len(source) and not vanishes_with(source[axis], dim)))
     ]
     if doubtful and (source is None or not _zero_would_fail(sizes, source, shape, doubtful)):
         shape = [None if axis in doubtful else dim for axis, dim in enumerate(shape)]
@@ -120,7 +120,7 @@ def reshaped(
     return shape
 
 
-def _vanishes_with(length: Dim, other: Dim) -> bool:
+def vanishes_with(length: Dim, other: Dim) -> bool:
     """Return whether `length` is 0 whenever `other` is."""
     return dims.divide(length * math.gcd(*dims.terms(other).values()), other) is not None
 
@@ -133,7 +133,7 @@ def _zero_would_fail(
     return all(
         dim is not None
         and (
-            _vanishes_with(total, dim) and sizes.positive(source[axis])
+            vanishes_with(total, dim) and sizes.positive(source[axis])
             if axis in doubtful
             else sizes.positive(dim)
         )

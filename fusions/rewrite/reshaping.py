@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from fusions.analysis import dims
 from fusions.analysis.dims import Atom, Dim, Shape
-from fusions.analysis.shapes import reshaped
+from fusions.analysis.shapes import vanishes_with
 from fusions.graph import Type
 from fusions.rewrite.carriers import Axis
 from fusions.rewrite.match import Match, Refusal
@@ -91,7 +91,11 @@ def plain_reshape(m: Match, value: ir.Value, shape: Shape) -> ir.Value:
     if (target := constant_target(m, source, shape)) is not None:
         return m.op.Reshape(value, target)
     copying = _copying(source, shape)
-    if tuple(reshaped(m.sizes, source, list(copying), allowzero=False)) == shape:
+    # A computed 0 copies the source's length, which is right only if that is 0 too.
+    if all(
+        m.sizes.positive(dim) or (axis < len(source) and vanishes_with(source[axis], dim))
+        for axis, dim in enumerate(shape)
+    ):
         return m.op.Reshape(value, sizes(m, copying))
     m.require(m.workspace.opset >= 14, "a length may be 0, which Reshape takes only from opset 14")
     return m.op.Reshape(value, sizes(m, shape), allowzero=1)

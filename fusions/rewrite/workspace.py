@@ -15,6 +15,7 @@ from fusions.graph import (
     detach,
     drop_unread_initializers,
     graphs,
+    initializer,
     is_used,
     kind,
     subgraphs,
@@ -146,7 +147,7 @@ class Workspace:
         value = self._constants.get(key)
         if value is None or not value.is_initializer():
             tensor.name = self.names.value(stem)
-            value = self._constants[key] = ir.Value(name=tensor.name, const_value=tensor)
+            value = self._constants[key] = initializer(tensor.name, tensor)
             home.register_initializer(value)
         return value
 
@@ -170,7 +171,7 @@ class Workspace:
                 self._output_slots[new].append(index)
         if rename:
             new.name, old.name = old.name, new.name
-            if old.type is not None:
+            if old.type is not None or new.is_graph_output():
                 new.type, new.shape = old.type, old.shape
             new.doc_string = old.doc_string
             new.metadata_props.update(old.metadata_props)

@@ -9,7 +9,7 @@ from fusions.analysis.views import view_chain
 from fusions.graph import Type, kind, operands, producer, scalar
 from fusions.passes.attention.scores import factor_of, trace
 from fusions.passes.attention.softmax import (
-    in_every_column,
+    by_row,
     lowest,
     require_last_axis,
     without_dead_rows,
@@ -104,7 +104,7 @@ def _defused(m: Match, mask: ir.Value) -> tuple[ir.Value, ir.Value]:
         and m.shape(choice.inputs[0]) == m.shape(mask)
     ):
         # Beside a 0, fp32's lowest number masks as fully as -inf, and no score overflows it.
-        alive = m.op.ReduceMax(m.cast(operands(choice)[0], Type.FLOAT), axes=[-1], keepdims=1)
+        alive = by_row(m, "ReduceMax", operands(choice)[0], Type.FLOAT)
         return m.op.Where(choice.inputs[0], 0.0, lowest(Type.FLOAT)), alive
     return without_dead_rows(m, mask, _dead_rows(m, mask))
 
@@ -112,8 +112,8 @@ def _defused(m: Match, mask: ir.Value) -> tuple[ir.Value, ir.Value]:
 def _dead_rows(m: Match, mask: ir.Value) -> ir.Value:
     """Find the rows whose Softmax is NaN: those of only -inf, and those with a NaN or +inf."""
     dtype = m.dtype(mask)
-    dead = in_every_column(m, m.op.Less(mask, lowest(dtype)), dtype)
+    dead = by_row(m, "ReduceMin", m.op.Less(mask, lowest(dtype)), dtype)
     if m.ranges().within(mask, -math.inf, -lowest(dtype)):
         return dead
     spoilt = m.op.Or(m.op.IsNaN(mask), m.op.Greater(mask, -lowest(dtype)))
-    return m.op.Max(dead, m.op.ReduceMax(m.cast(spoilt, dtype), axes=[-1], keepdims=1))
+    return m.op.Max(dead, by_row(m, "ReduceMax", spoilt, dtype))

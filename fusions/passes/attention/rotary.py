@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from fusions.analysis.dims import Dim
 from fusions.analysis.operators import RESHAPES
 from fusions.analysis.views import count_transposes, part_of, view_chain
 from fusions.graph import Type, attribute, kind, operand, operands, sole_reader
@@ -142,23 +143,30 @@ def rotate(m: Match, pairs: Pairs, cosines: ir.Value, sines: ir.Value) -> ir.Val
     half = pairs.width // 2
     tables = [expand(m, reshape(m, t, (rows, columns, half)), (rows, tokens, half)) for t in tables]
     tables = [reshape(m, table, (rows * tokens, half)) for table in tables]
-    if rows == 1:
-        positions = m.constant([0])  # One number is the first token's position.
-    else:
-        count = m.op.Range(0, m.cast(size(m, batch * tokens), Type.INT32), 1)
-        m.facts[count] = m.fact(count)._replace(shape=(batch * tokens,))
-        positions = m.cast(reshape(m, count, (batch, tokens)), Type.INT64)
-    joined = not heads_first or _was_transposed(m, pairs.source)
+    # The kernel wants a table with at least as many rows as tokens, which an empty batch lacks.
+    as_one_sequence = rows != 1 and not m.sizes.positive(batch)
+    joined = as_one_sequence or not heads_first or _was_transposed(m, pairs.source)
+    source = join_heads(m, source) if joined else source
+    if as_one_sequence:
+        source = reshape(m, source, (1, batch * tokens, heads * width))
     result = m.ms.RotaryEmbedding(
-        join_heads(m, source) if joined else source,
-        positions,
+        source,
+        [0] if rows == 1 or as_one_sequence else _row_numbers(m, batch, tokens),
         *tables,
         interleaved=int(pairs.interleaved),
         num_heads=heads,
         rotary_embedding_dim=pairs.width if pairs.width != width else 0,
     )
-    result = split_heads(m, result, heads) if joined else result
+    if joined:
+        result = split_heads(m, reshape(m, result, (batch, tokens, heads * width)), heads)
     return reshape(m, result if heads_first else transpose(m, result, (0, 2, 1, 3)), shape)
+
+
+def _row_numbers(m: Match, batch: Dim, tokens: Dim) -> ir.Value:
+    """Count the tokens on the device. A single number, in contrast, is the first one's row."""
+    count = m.op.Range(0, m.cast(size(m, batch * tokens), Type.INT32), 1)
+    m.facts[count] = m.fact(count)._replace(shape=(batch * tokens,))
+    return m.cast(reshape(m, count, (batch, tokens)), Type.INT64)
 
 
 def _was_transposed(m: Match, value: ir.Value) -> bool:
@@ -177,6 +185,6 @@ def standard_rotary_lowering(m: Match) -> Replacement:
         source = split_heads(m, source, m.need(attribute(m.root, "num_heads"), "it has no heads"))
     width = m.fixed(attribute(m.root, "rotary_embedding_dim") or m.shape(source)[3], "head size")
     m.require(m.shape(tables[0])[2:] == (width // 2,), "a table does not span the pairs")
-    pairs = Pairs(source, width, bool(attribute(m.root, "interleaved")))
+    pairs = Pairs(source, width, attribute(m.root, "interleaved") == 1)
     result = rotate(m, pairs, *(m.op.Unsqueeze(table, axes=[1]) for table in tables))
     return join_heads(m, result) if flat else result

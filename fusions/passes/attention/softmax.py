@@ -25,5 +25,10 @@ def without_dead_rows(m: Match, mask: ir.Value, dead: ir.Value) -> tuple[ir.Valu
     return m.op.Where(m.cast(dead, Type.BOOL), 0.0, mask), m.op.Sub(1.0, dead)
 
 
-def in_every_column(m: Match, condition: ir.Value, dtype: Type) -> ir.Value:
-    return m.op.ReduceMin(m.cast(condition, dtype), axes=[-1], keepdims=1)
+def by_row(m: Match, reduction: str, condition: ir.Value, dtype: Type) -> ir.Value:
+    """Return 1.0 for each row in which a condition holds throughout (ReduceMin) or anywhere."""
+    (reduced,) = m.emit(reduction, m.cast(condition, dtype), axes=[-1], keepdims=1)
+    if m.sizes.positive(m.shape(condition)[-1]):
+        return reduced
+    # A row of no elements reduces to an infinity.
+    return m.op.Min(reduced, 1.0) if reduction == "ReduceMin" else m.op.Relu(reduced)

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from fusions.analysis.dims import Dim, divide
 from fusions.graph import Type, attribute, attributes, is_used, operand, result
 from fusions.passes.attention.kernel import join_heads, split_heads
-from fusions.passes.attention.softmax import in_every_column, lowest, without_dead_rows
+from fusions.passes.attention.softmax import by_row, lowest, without_dead_rows
 from fusions.rewrite import Kind, Match, Replacement, any_op, rule
 from fusions.rewrite.reshaping import expand, reshape, size, transpose, with_rank
 
@@ -61,12 +61,12 @@ def _mask(m: Match, past: Dim, queries: Dim, keys: Dim) -> tuple[ir.Value | None
     mask, zero = given and with_rank(m, given, 4), m.constant(0.0, dtype)
     if mask is not None and m.dtype(mask) == Type.BOOL:
         mask = m.op.Where(mask, zero, -math.inf)
-    if attribute(m.root, "is_causal"):
+    if attribute(m.root, "is_causal") == 1:
         rows = m.op.Unsqueeze(m.op.Range(size(m, past), size(m, past + queries), 1), axes=[1])
         future = m.op.Greater(m.op.Range(0, size(m, keys), 1), rows)
         mask = m.op.Where(future, -math.inf, mask or zero)
     if mask is None or given is None:
         return mask, None
     # The runtime's kernel takes the lowest finite number for minus infinity.
-    dead = in_every_column(m, m.op.LessOrEqual(mask, lowest(dtype)), dtype)
+    dead = by_row(m, "ReduceMin", m.op.LessOrEqual(mask, lowest(dtype)), dtype)
     return without_dead_rows(m, mask, dead)

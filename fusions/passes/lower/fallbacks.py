@@ -51,17 +51,11 @@ def _lowered(m: Match, ranges: Ranges) -> dict[ir.Value, ir.Value] | None:
     for outputs in attempts(m, ranges):
         needed = m.needed_by(outputs)
         left = [n for n in needed if placement.falls_back(n) and m.fact(n.outputs[0]).items is None]
-        left += [n for n in needed if kind(n) == kind(m.root) and n.inputs == m.root.inputs]
-        entering = all(
-            kind(n) == "Cast" != kind(m.root) and n.inputs[0] in m.root.inputs for n in left
-        )
-        if entering and needed and m.output not in outputs and not _uses_root(m, needed):
+        entering = all(kind(n) == "Cast" and n.inputs[0] in m.root.inputs for n in left)
+        circular = m.output in (*outputs, *(value for n in needed for value in n.inputs))
+        if entering and not circular and not (left and kind(m.root) == "Cast"):
             return dict(zip(m.root.outputs, outputs))
     return None
-
-
-def _uses_root(m: Match, nodes: list[ir.Node]) -> bool:
-    return any(value.producer() is m.root for node in nodes for value in operands(node))
 
 
 def _can_move(workspace: Workspace, node: ir.Node, ranges: Ranges) -> bool:

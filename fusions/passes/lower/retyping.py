@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import onnx_ir as ir
 
@@ -27,13 +28,12 @@ def attempts(m: Match, ranges: Ranges) -> Iterator[Sequence[ir.Value]]:
     """Yield ways to compute the root's outputs, the cheapest first."""
     formula = FORMULAS.get(kind(m.root))
     for inputs in _in_each_type(m, ranges):
-        for use_formula in (False, True) if formula else (False,):
+        if inputs is not m.root.inputs:
             with contextlib.suppress(Refusal):
-                if formula and use_formula:
-                    outputs: Sequence[ir.Value] = [formula(m, *filter(None, inputs))]
-                else:
-                    outputs = m.copy_all(m.root, *inputs)
-                yield [_restored(m, new, old) for new, old in zip(outputs, m.root.outputs)]
+                yield list(map(partial(_restored, m), m.copy_all(m.root, *inputs), m.root.outputs))
+        if formula is not None:
+            with contextlib.suppress(Refusal):
+                yield [_restored(m, formula(m, *filter(None, inputs)), m.output)]
 
 
 def _in_each_type(m: Match, ranges: Ranges) -> Iterator[Sequence[ir.Value | None]]:

@@ -1,7 +1,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from fusions.graph import attributes, graphs, kind
+from fusions.graph import attributes, graphs, initializer, kind
 from fusions.rewrite import Pass, Stage, Workspace, transform
 from fusions.weights import Tensor
 
@@ -20,9 +20,10 @@ def constant_lifting(workspace: Workspace, this: Pass) -> bool:
         lifted = []
         for node in graph:
             tensor = _content(node) if kind(node) == "Constant" else None
-            old = node.outputs[0] if tensor is not None else None
-            if old is not None and not old.is_graph_output() and this.may_touch(workspace, node):
-                new = ir.Value(name=old.name, const_value=tensor)
+            if tensor is None or (old := node.outputs[0]).is_graph_output():
+                continue
+            if this.may_touch(workspace, node):
+                new = initializer(old.name, tensor)
                 graph.initializers.add(new)
                 old.replace_all_uses_with(new)
                 lifted.append(node)
