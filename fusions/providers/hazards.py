@@ -5,6 +5,7 @@ each, so that a runtime release which fixes one is noticed.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection
 
 import onnx_ir as ir
@@ -95,6 +96,12 @@ def _packed_qkv(site: Site, target: Target) -> bool:
     return site.fact(2) is None
 
 
+@_hazard({WEBGPU, CPU}, _MHA, silent=False)
+def _unequal_split_heads(site: Site, target: Target) -> bool:
+    """Keys and values that come with their heads split must have one head size."""
+    return len(site.shape(1)) == 4 and site.shape(1)[3] != site.shape(2)[3]
+
+
 @_hazard({WEBGPU, JS, CPU}, _MHA, silent=True)
 def _past_without_present(site: Site, target: Target) -> object:
     """A past is ignored unless the present outputs are declared."""
@@ -163,6 +170,46 @@ def _skip_without_batch(site: Site, target: Target) -> bool:
     """onnxruntime-web's JSEP backend is wrong for a skip that is shared by the batch."""
     source, skip = site.shape(0), site.shape(1)
     return len(source) == 3 and source[0] != 1 and (len(skip) == 2 or skip[0] == 1)
+
+
+@_hazard({JS}, _SKIP_NORMS[1], silent=True)
+def _skip_rms_bias(site: Site, target: Target) -> object:
+    """onnxruntime-web's JSEP backend ignores the bias."""
+    return site.fact(3)
+
+
+@_hazard({JS}, _SKIP_NORMS[0], silent=False)
+def _skip_bias_without_beta(site: Site, target: Target) -> object:
+    """The kernel takes a bias only after a beta."""
+    return site.fact(4) and not site.fact(3)
+
+
+@_hazard({JS}, _MHA, _PACKED, silent=True)
+def _fractional_scale(site: Site, target: Target) -> bool:
+    """onnxruntime-web's JSEP backend cuts `scale` down to a whole number, and takes 0 to mean
+    the usual one."""
+    width = site.shape()[2] if site.node.op_type == _MHA else site.shape(1)[1]
+    heads = site.attribute("num_heads") * (1 if site.node.op_type == _MHA else 3)
+    return isinstance(width, int) and not is_whole_or_usual(site.attribute("scale", 0), width // heads)
+
+
+def is_whole_or_usual(scale: float, head_size: int) -> bool:
+    return scale == int(scale) or math.isclose(scale * math.sqrt(head_size), 1, rel_tol=1e-6)
+
+
+@_hazard({JS}, "onnx.Slice", silent=True)
+def _slice_axes_out_of_order(site: Site, target: Target) -> bool:
+    """onnxruntime-web's JSEP backend takes a list of all axes to be in order."""
+    axes = site.axes(len(site.shape())) or []
+    return len(axes) == len(site.shape()) and axes != sorted(axes)
+
+
+@_hazard({JS}, "onnx.Split", silent=True)
+def _split_without_sizes(site: Site, target: Target) -> bool:
+    """onnxruntime-web's JSEP backend splits wrongly along an axis that is not fixed, unless the
+    sizes are given."""
+    length = site.shape()[site.axis(0, len(site.shape()))]
+    return not (site.fact(1) or site.attribute("split") or isinstance(length, int))
 
 
 @_hazard({WEBGPU}, *_SKIP_NORMS, silent=False)

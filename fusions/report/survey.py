@@ -95,8 +95,10 @@ def _miss(node: ir.Node, placement: Placement) -> Miss | None:
 
 
 def _gathers_inputs(node: ir.Node, placement: Placement) -> bool:
-    """Recognize the Concat and the Cast with which `UploadGathering` begins."""
-    cast = sole_reader(node.outputs[0]) if kind(node) == "Concat" else node
+    """Recognize the nodes with which `UploadGathering` begins."""
+    cast: ir.Node | None = node
+    while cast is not None and kind(cast) in ("Unsqueeze", "Concat"):
+        cast = sole_reader(cast.outputs[0])
     joined = producer(cast.inputs[0], "Concat") if cast and kind(cast) == "Cast" else None
     split = sole_reader(cast.outputs[0]) if cast and joined else None
     if joined is None or split is None or kind(split) != "Split":

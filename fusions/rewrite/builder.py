@@ -113,6 +113,12 @@ class Builder:
         same = self.workspace.facts[value].dtype == dtype
         return value if same else self.op.Cast(value, to=int(dtype))
 
+    def alias(self, value: ir.Value) -> ir.Value:
+        """Build an Identity that nothing else shares, to give a value a second name."""
+        return self._adopt(
+            ir.Node("", "Identity", [value], outputs=[ir.Value(name="?")]), share=False
+        ).outputs[0]
+
     def is_ready(self, value: ir.Value) -> bool:
         """Return whether a replacement may read an existing value."""
         return self.workspace.precedes(value, self.root)
@@ -166,10 +172,10 @@ class Builder:
             values.append(slot)
         return values
 
-    def _adopt(self, node: ir.Node) -> ir.Node:
+    def _adopt(self, node: ir.Node, *, share: bool = True) -> ir.Node:
         if (owner := pin(self.root)) is not None:
             set_pin(node, owner)
-        key = self.workspace.computation(node, self.graph)
+        key = self.workspace.computation(node, self.graph) if share else None
         twin = self._computed.get(key)
         if twin is None and (twin := self.workspace.computed.get(key)) is not None:
             twin = twin if twin is self.root or self.is_ready(twin.outputs[0]) else None

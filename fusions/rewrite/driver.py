@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from fusions.analysis.fact import Unknowable
 from fusions.errors import CheckError
-from fusions.graph import is_used, kind, label, sole_reader, uses
+from fusions.graph import is_used, kind, label, producer, sole_reader, uses
 from fusions.providers.placement import PREDICTED, PROVIDER
 from fusions.rewrite import guards
 from fusions.rewrite.journal import Step
@@ -137,9 +137,10 @@ class Driver:
                     new.producer(),
                 }:
                     return {}  # An Identity in the root's place would gain nothing.
-                new = m.op.Identity(new)
-            if old is not new:
-                changes[old] = new
+                if producer(old, "Identity") and m.root.inputs[0] is new:
+                    continue
+                new = m.alias(new)
+            changes[old] = new
         m.keep_only(list(changes.values()))
         return changes
 

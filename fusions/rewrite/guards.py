@@ -88,7 +88,8 @@ def _check_runnable(m: Match, node: ir.Node, by: Pass) -> None:
         )
     for hazard in hazards(node, placement.owner(node), m.target, m.facts, m.graph):
         old = (hazards(each, placement.owner(each), m.target, m.facts) for each in m.nodes)
-        m.require(any(hazard in each for each in old), f"{hazard.name}: {hazard.effect}")
+        inherited = by.kind is not Kind.LOWERING and any(hazard in each for each in old)
+        m.require(inherited, f"{hazard.name}: {hazard.effect}")
     if owner is None or by.kind is Kind.LOWERING or m.fact(node.outputs[0]).items is not None:
         return
     if pin(node):

@@ -1,76 +1,13 @@
-"""Build the nodes that compute symbolic dimensions, and those that give a tensor a shape."""
+"""Build the nodes that give a tensor another shape."""
 
-import functools
 from collections.abc import Sequence
-from itertools import groupby
 
 import onnx_ir as ir
 
-from fusions.analysis import dims
-from fusions.analysis.dims import Atom, Dim, Shape
+from fusions.analysis.dims import Dim, Shape
 from fusions.analysis.shapes import vanishes_with
-from fusions.graph import Type
-from fusions.rewrite.carriers import Axis
-from fusions.rewrite.match import Match, Refusal
-
-
-def shape_of(m: Match, value: ir.Value) -> ir.Value:
-    """Build Shape, on the device if its operand is there. Shape rejects some types there."""
-    placement, shape = m.workspace.placement, m.op.Shape(value)
-    stranded = (node := shape.producer()) is not None and placement.falls_back(node)
-    if stranded and (placement.is_on_device(value) or not m.target.cpu_fallback):
-        cast = m.cast(value, Type.FLOAT)
-        if placement.is_on_device(cast):
-            return m.op.Shape(cast)
-    return shape
-
-
-def size(m: Match, dim: Dim, *, vector: bool = False) -> ir.Value:
-    """Compute one dimension as an int64 scalar, or as a vector of one element."""
-
-    def number(content: int) -> ir.Value:
-        return m.constant([content] if vector else content)
-
-    def factor(atom: Atom) -> ir.Value:
-        if _carrier(m, dims.of(atom)):
-            return size(m, dims.of(atom), vector=vector)
-        name = {"min": "Min", "max": "Max", "floordiv": "Div"}.get(atom.op)
-        if name is None or (name == "Div" and not m.sizes.at_most(0, atom.args[0])):
-            raise Refusal(f"no tensor at hand has the length {atom}")
-        return m.emit(name, *(size(m, arg, vector=vector) for arg in atom.args))[0]
-
-    if isinstance(dim, int):
-        return number(dim)
-    if carrier := _carrier(m, dim):
-        return m.op.Gather(shape_of(m, carrier[0]), number(carrier[1]))
-    terms = []
-    for monomial, coefficient in dims.ordered_terms(dim):
-        scale = [number(coefficient)] if coefficient != 1 or not monomial else []
-        terms.append(functools.reduce(m.op.Mul, [*map(factor, monomial), *scale]))
-    return functools.reduce(m.op.Add, terms)
-
-
-def sizes(m: Match, shape: Sequence[Dim]) -> ir.Value:
-    """Compute several dimensions as an int64 vector."""
-
-    def source(dim: Dim) -> object:
-        carrier = None if isinstance(dim, int) else _carrier(m, dim)
-        return int if isinstance(dim, int) else carrier and carrier[0]
-
-    parts = []
-    for origin, group in groupby(shape, source):
-        run = tuple(group)
-        if isinstance(origin, ir.Value):
-            whole = shape_of(m, origin)
-            axes = [m.shape(origin).index(dim) for dim in run]
-            parts.append(whole if run == m.shape(origin) else m.op.Gather(whole, axes))
-        elif (numbers := dims.static(run)) is not None:
-            parts.append(m.constant(numbers))
-        else:
-            parts += [size(m, dim, vector=True) for dim in run]
-    if len(parts) > 1:
-        return m.op.Concat(*parts, axis=0)
-    return parts[0] if parts else m.constant(())
+from fusions.rewrite.lengths import sizes
+from fusions.rewrite.match import Match
 
 
 def reshape(m: Match, value: ir.Value, shape: Sequence[Dim]) -> ir.Value:
@@ -151,13 +88,3 @@ def _extra_ones(longer: Shape, shorter: Shape) -> list[int] | None:
             axes.append(axis)
     fits = len(longer) - len(axes) == len(shorter) and all(longer[axis] == 1 for axis in axes)
     return axes if fits else None
-
-
-def _carrier(m: Match, dim: Dim) -> Axis | None:
-    """Find a tensor with an axis of this length, unless the inputs' lengths give it anyway."""
-    carriers = m.workspace.carriers
-    if found := carriers.of_input(m.graph, dim):
-        return found
-    if all(carriers.of_input(m.graph, dims.of(atom)) for atom in dims.atoms(dim)):
-        return None
-    return carriers.find(m.graph, dim, m.is_ready)

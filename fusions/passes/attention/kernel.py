@@ -8,8 +8,9 @@ import onnx_ir as ir
 from fusions.analysis import dims
 from fusions.analysis.dims import Dim
 from fusions.graph import MICROSOFT, attribute, is_used, operand, result
-from fusions.providers.hazards import FLASH_QUERIES
+from fusions.providers.hazards import FLASH_QUERIES, is_whole_or_usual
 from fusions.providers.names import JS, WEBGPU
+from fusions.providers.traits import BROWSER
 from fusions.rewrite import Match, any_op
 from fusions.rewrite.reshaping import expand, reshape, transpose
 
@@ -45,8 +46,15 @@ class Attention:
 
     def build(self, m: Match) -> Sequence[ir.Value]:
         """Return the result and, if there is a past, the present key and value."""
-        batch, queries, _ = m.shape(self.query)
-        bias = self.bias
+        batch, queries, width = m.shape(self.query)
+        query, scale = self.query, self.scale
+        if scale and {m.owner, m.target.provider} & BROWSER and self.projection_bias is None:
+            size = m.fixed(dims.divide(width, self.heads), "head size")
+            if not is_whole_or_usual(scale, size):
+                query, scale = m.op.Mul(query, scale), 1.0
+        bias, key, value = self.bias, self.key, self.value
+        if len(m.shape(key)) == 4 and m.shape(key) != m.shape(value):
+            key, value = join_heads(m, key), join_heads(m, value)
         if bias is not None:
             keys = m.shape(self.key)[-2] + (m.shape(self.past[0])[2] if self.past else 0)
             lead = (batch, self.heads) if m.target.provider == JS else m.shape(bias)[:2]
@@ -55,11 +63,11 @@ class Attention:
         cached = bool(self.past)
         outputs = m.emit(
             "MultiHeadAttention",
-            *(self.query, self.key, self.value, self.projection_bias, None, bias, *self.past),
+            *(query, key, value, self.projection_bias, None, bias, *self.past),
             domain=MICROSOFT,
             outputs=[True, cached, cached, True] if portable else 3 if cached else 1,
             num_heads=self.heads,
-            scale=self.scale,
+            scale=scale,
         )
         if portable:
             outputs[3].dtype = m.dtype(self.query)  # The runtime cannot infer it.

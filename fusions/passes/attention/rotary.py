@@ -15,7 +15,8 @@ from fusions.graph import Type, attribute, kind, operand, operands, sole_reader
 from fusions.passes.attention.kernel import join_heads, split_heads
 from fusions.passes.attention.rotary_tables import halved
 from fusions.rewrite import Kind, Match, Replacement, any_op, op, rule, var
-from fusions.rewrite.reshaping import expand, reshape, size, transpose, with_rank
+from fusions.rewrite.lengths import size
+from fusions.rewrite.reshaping import expand, reshape, transpose, with_rank
 
 x, turned, cos, sin, first, second = (var() for _ in range(6))
 
@@ -164,7 +165,7 @@ def rotate(m: Match, pairs: Pairs, cosines: ir.Value, sines: ir.Value) -> ir.Val
 
 def _row_numbers(m: Match, batch: Dim, tokens: Dim) -> ir.Value:
     """Count the tokens on the device. A single number, in contrast, is the first one's row."""
-    count = m.op.Range(0, m.cast(size(m, batch * tokens), Type.INT32), 1)
+    count = m.op.Range(0, size(m, batch * tokens, Type.INT32), 1)
     m.facts[count] = m.fact(count)._replace(shape=(batch * tokens,))
     return m.cast(reshape(m, count, (batch, tokens)), Type.INT64)
 

@@ -7,7 +7,8 @@ from fusions.graph import Type, attribute, attributes, is_used, operand, result
 from fusions.passes.attention.kernel import join_heads, split_heads
 from fusions.passes.attention.softmax import by_row, lowest, without_dead_rows
 from fusions.rewrite import Kind, Match, Replacement, any_op, rule
-from fusions.rewrite.reshaping import expand, reshape, size, transpose, with_rank
+from fusions.rewrite.lengths import size
+from fusions.rewrite.reshaping import expand, reshape, transpose, with_rank
 
 _UNDERSTOOD = {"is_causal", "q_num_heads", "kv_num_heads", "scale", "softcap", "softmax_precision"}
 

@@ -1,3 +1,5 @@
+import numpy as np
+
 from fusions.graph import Type, attribute, is_used, operands, sole_reader
 from fusions.passes.operands import is_row, row
 from fusions.rewrite import Match, Replacement, Stage, op, rule, var
@@ -39,13 +41,15 @@ def _fused(m: Match) -> Replacement:
     m.require(attribute(m.root, "stash_type", 1) == Type.FLOAT, "it does not accumulate in fp32")
     centred = m.root.op_type == "LayerNormalization"
     scale, *shift = (row(m, value, m[x]) for value in affine)
+    if centred and bias in m and not shift:  # JSEP cannot pass over an input.
+        shift = [m.constant(np.zeros(m.fixed(shape[-1], "width"), m.dtype(scale).numpy()))]
     reused = sole_reader(m[total]) is None
     outputs = m.emit(
         "SkipLayerNormalization" if centred else "SkipSimplifiedLayerNormalization",
         m[x],
         m[skip],
         scale,
-        *([*shift, None][:1] if centred else ()),
+        *shift,
         row(m, m[bias], m[x]) if bias in m else None,
         domain="com.microsoft",
         outputs=[True, False, False, True] if reused else 1,

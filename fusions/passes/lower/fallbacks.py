@@ -52,8 +52,9 @@ def _lowered(m: Match, ranges: Ranges) -> dict[ir.Value, ir.Value] | None:
         needed = m.needed_by(outputs)
         left = [n for n in needed if placement.falls_back(n) and m.fact(n.outputs[0]).items is None]
         entering = all(kind(n) == "Cast" and n.inputs[0] in m.root.inputs for n in left)
-        circular = m.output in (*outputs, *(value for n in needed for value in n.inputs))
-        if entering and not circular and not (left and kind(m.root) == "Cast"):
+        read = {*outputs, *(value for node in needed for value in node.inputs)}
+        recast = kind(m.root) == "Cast" and (m.input() in read or not is_one_size(m, m.input()))
+        if entering and m.output not in read and not recast:
             return dict(zip(m.root.outputs, outputs))
     return None
 

@@ -8,7 +8,8 @@ from fusions.graph import MICROSOFT, Type, attribute, is_used, operand, result
 from fusions.passes.attention.kernel import Attention, fused
 from fusions.providers.hazards import hazards
 from fusions.rewrite import Kind, Match, Replacement, any_op, rule
-from fusions.rewrite.reshaping import reshape, size, sizes
+from fusions.rewrite.lengths import size, sizes
+from fusions.rewrite.reshaping import reshape
 
 
 def _is_in_trouble(m: Match) -> bool:
@@ -61,7 +62,7 @@ def _bias(m: Match, mask: ir.Value | None, key: ir.Value) -> ir.Value | None:
         return bias
     batch, keys, shape = m.shape(key)[0], m.shape(key)[-2], m.shape(mask)
     if shape == (batch,):
-        positions = m.op.Range(0, m.cast(size(m, keys), Type.INT32), 1)
+        positions = m.op.Range(0, size(m, keys, Type.INT32), 1)
         visible = m.op.Less(positions, m.op.Unsqueeze(mask, axes=[1]))
     else:
         m.require(shape[:1] == (batch,) and len(shape) in (2, 3), "its mask has an unusual shape")
@@ -78,7 +79,7 @@ def _embeddings(m: Match) -> Replacement:
     if not _is_in_trouble(m):
         return None
     node, (batch, tokens) = m.root, m.shape(m.input())
-    positions = operand(node, 8) or m.op.Range(0, m.cast(size(m, tokens), Type.INT32), 1)
+    positions = operand(node, 8) or m.op.Range(0, size(m, tokens, Type.INT32), 1)
     total = m.op.Add(m.op.Gather(m.input(2), m.input(0)), m.op.Gather(m.input(3), positions))
     if operand(node, 1) is not None:
         total = m.op.Add(total, m.op.Gather(m.input(4), m.input(1)))

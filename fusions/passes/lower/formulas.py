@@ -9,7 +9,8 @@ import onnx_ir as ir
 from fusions.analysis.fact import register
 from fusions.graph import FLOATS, Type, attribute
 from fusions.rewrite import Match
-from fusions.rewrite.reshaping import shape_of, swap_last_two
+from fusions.rewrite.lengths import shape_of
+from fusions.rewrite.reshaping import swap_last_two
 
 Formula = Callable[..., ir.Value]
 FORMULAS: dict[str, Formula] = {}

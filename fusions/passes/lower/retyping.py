@@ -12,7 +12,8 @@ from fusions.graph import INTEGERS, Type, array, kind, operands, uses
 from fusions.passes.lower.formulas import FORMULAS
 from fusions.providers.traits import HOST_INPUTS
 from fusions.rewrite import Match, Refusal
-from fusions.rewrite.reshaping import reshape, size
+from fusions.rewrite.lengths import size
+from fusions.rewrite.reshaping import reshape
 
 LIMITS = {Type.INT32: 2**31, Type.FLOAT: 2**24}
 """Each carrier holds every integer from minus this up to one less than it."""
@@ -90,7 +91,7 @@ def carried(m: Match, value: ir.Value, carrier: Type, *, on_host: bool = False) 
     if not on_host and is_one_size(m, value) and m.dtype(value) != Type.BOOL:
         # Range reads its bounds on the host and writes on the device.
         (item,) = m.fact(value).items or ()
-        ends = (m.cast(size(m, end), Type.INT32) for end in (item, item - 1))
+        ends = (size(m, end, Type.INT32) for end in (item, item - 1))
         counted = m.op.Range(*ends, -1)
         m.facts[counted] = m.fact(counted)._replace(shape=(1,))
         value = reshape(m, counted, m.shape(value))

@@ -12,7 +12,8 @@ from fusions.graph import Type, array, kind, operands, uses
 from fusions.passes.lower.retyping import LIMITS, fits
 from fusions.passes.simplify.slices import MAX_PARTS
 from fusions.providers.placement import pin
-from fusions.rewrite import Kind, Match, Replacement, Stage, any_op, reshaping, rule
+from fusions.rewrite import Kind, Match, Replacement, Stage, any_op, rule
+from fusions.rewrite.lengths import sizes
 
 _READERS = ("Gather", "Cast", *COMPARISONS)
 _SPREADS = (*VIEWS, "Expand", "Tile", "Slice")
@@ -38,7 +39,9 @@ def upload_gathering(m: Match) -> Replacement:
 
     They travel as floats, and only those are taken whose readers cannot tell the difference.
     """
-    if m.target.enable_int64 or (crossing := _crossing(m, m.root)) is None:
+    if m.target.enable_int64 or not m.target.cpu_fallback:
+        return None
+    if (crossing := _crossing(m, m.root)) is None:
         return None
     key = upload_gathering, m.workspace.round, m.graph
     if key not in m.workspace.memo:
@@ -120,13 +123,15 @@ def _parts(m: Match, batch: list[ir.Value]) -> list[ir.Value]:
     if len(sources) == 1:
         return [m.cast(sources[0], Type.FLOAT)]
     axis, widths = len(m.shape(batch[0])) - 1, [m.shape(value)[-1] for value in batch]
+    # The Split always states its sizes: JSEP takes wrong ones from a shape that is not fixed.
+    stacked = m.workspace.opset < 13 and dims.static(widths) is None
+    if stacked:
+        m.require(len(set(widths)) == 1, "Split takes computed sizes only from opset 13")
+        sources, axis, widths = [m.op.Unsqueeze(v, axes=[0]) for v in sources], 0, [1] * len(batch)
     joined = m.cast(m.op.Concat(*sources, axis=axis), Type.FLOAT)
-    if len(set(widths)) == 1:
-        count = len(batch) if m.workspace.opset >= 18 else None
-        return list(m.emit("Split", joined, outputs=len(batch), axis=axis, num_outputs=count))
-    m.require(m.workspace.opset >= 13 or dims.static(widths), "Split takes sizes from opset 13")
-    split = dims.static(widths) or reshaping.sizes(m, widths)
-    return list(m.emit("Split", joined, outputs=len(batch), axis=axis, split=split))
+    split = dims.static(widths) or sizes(m, widths)
+    parts = m.emit("Split", joined, outputs=len(batch), axis=axis, split=split)
+    return [m.op.Squeeze(part, axes=[0]) if stacked else part for part in parts]
 
 
 def _computed_here(m: Match, value: ir.Value) -> ir.Value:

@@ -1,7 +1,8 @@
 from fusions.analysis import dims
 from fusions.analysis.items import ITEM_RULES
-from fusions.graph import Type, constant, uses
+from fusions.graph import Type, constant, operands, uses
 from fusions.rewrite import Kind, Match, Replacement, any_op, op, reshaping, rule, var
+from fusions.rewrite.lengths import size, sizes
 
 x, target = var(), var()
 
@@ -16,9 +17,17 @@ def shape_simplification(m: Match) -> Replacement:
     readers = (reader for reader, _ in uses(m.output) if reader.outputs)
     if not m.output.is_graph_output() and all(m.fact(r.outputs[0]).items for r in readers):
         return None  # Only the end of a chain is rebuilt.
-    computed = reshaping.sizes(m, items) if m.shape(m.output) else reshaping.size(m, items[0])
-    m.require(m.dtype(m.output) != Type.BOOL, "it is a truth value")
-    return m.cast(computed, m.dtype(m.output))
+    dtype = m.dtype(m.output)
+    m.require(dtype != Type.BOOL, "it is a truth value")
+    return sizes(m, items, dtype) if m.shape(m.output) else size(m, items[0], dtype)
+
+
+@shape_simplification.rule(any_op("Range"))
+def _scalar_bounds(m: Match) -> Replacement:
+    """The runtime takes a vector of one for a scalar, unless it can tell when it loads."""
+    if all(m.fact(value).shape != (1,) for value in m.root.inputs):
+        return None
+    return m.op.Range(*(reshaping.reshape(m, value, ()) for value in operands(m.root)))
 
 
 @shape_simplification.rule(op.Reshape(x, target, ...))

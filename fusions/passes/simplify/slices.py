@@ -53,6 +53,7 @@ def _nested_slices(m: Match) -> Replacement:
         for axis, *span in zip(axes, *columns):
             m.require(axis not in spans, "both slice one axis")
             spans[axis] = span
+    spans = dict(sorted(spans.items()))
     starts, ends, steps = zip(*spans.values())
     stepped = steps if set(steps) != {1} else None
     return m.op.Slice(m[x], starts=starts, ends=ends, axes=list(spans), steps=stepped)
