@@ -4,11 +4,11 @@ A round trip through its own importer drops metadata and overridable inputs, and
 into subgraphs. So a pass gets a graph built straight from ours, which remembers its origins.
 """
 
-import copy
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_graphsurgeon as gs
 import onnx_ir as ir
 from onnx_graphsurgeon.ir.tensor import LazyValues
@@ -59,10 +59,11 @@ def graphsurgeon_pass(
 
 
 def model_of(graph: Any) -> ir.Model:
-    exported = copy.copy(graph)
-    exported.import_domains = copy.deepcopy(graph.import_domains and list(graph.import_domains))
-    exported.ir_version = graph.ir_version or 10
-    model = reader.adopt(gs.export_onnx(exported))
+    versions = {node.domain or "": 1 for node in _nodes(graph)}
+    versions |= {each.domain: each.version for each in graph.import_domains or ()} | {"": graph.opset}
+    proto = gs.export_onnx(graph, opset_imports=[onnx.helper.make_opsetid(*e) for e in versions.items()])
+    proto.ir_version = graph.ir_version or 10  # The newest that onnx knows is ahead of the runtime.
+    model = reader.adopt(proto)
     kept = {_first_output(node): getattr(node, "metadata_props", {}) for node in _nodes(graph)}
     for node in walk(model.graph):
         node.metadata_props.update(kept.get(_first_output(node), {}))

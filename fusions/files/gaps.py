@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TypeProto
 
+from fusions.errors import ModelError
 from fusions.files.framing import MAX_NESTING, too_deep
 
 CARRIED = "fusions.carried"
@@ -41,7 +42,10 @@ def from_proto(proto: ModelProto) -> ir.Model:
 
 
 def to_proto(model: ir.Model) -> ModelProto:
-    proto = ir.serde.serialize_model(model)
+    try:
+        proto = ir.serde.serialize_model(model)
+    except ir.serde.SerdeError as error:
+        raise invalid(error) from error
     for body in list(_bodies(proto)):
         for declared in _types(body):
             if declared.opaque_type.domain == CARRIED:
@@ -58,6 +62,13 @@ def to_proto(model: ir.Model) -> ModelProto:
             proto.MergeFromString(base64.b64decode(entry.value))
             proto.metadata_props.remove(entry)
     return proto
+
+
+def invalid(error: BaseException) -> ModelError:
+    """Report the first cause of one of onnx-ir's errors, which come wrapped many times."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return ModelError(f"the model is invalid: {str(error).partition(chr(10))[0][:300]}")
 
 
 def is_trainable(model: ir.Model) -> bool:

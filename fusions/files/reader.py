@@ -41,10 +41,7 @@ def adopt(proto: onnx.ModelProto, path: Path | None = None) -> ir.Model:
     try:
         model = gaps.from_proto(proto)
     except (ir.serde.SerdeError, ValueError) as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        raise ModelError(f"it is invalid: {str(cause).splitlines()[0][:300]}") from error
+        raise gaps.invalid(error) from error
     storage(model).model = path and path.resolve()
     bind_weights(model, path)
     put_in_order(model)

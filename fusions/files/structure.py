@@ -21,8 +21,11 @@ def put_in_order(model: ir.Model) -> None:
 
 
 def check_arguments(model: ir.Model) -> None:
-    """Raise if a standard node lacks something that its operator requires."""
+    """Raise if a node is malformed, or lacks something that its standard operator requires."""
     for node in walk(model.graph):
+        texts = (node.name, node.op_type, node.domain, *(value.name for value in node.outputs))
+        if any(isinstance(text, bytes) for text in texts):  # Protobuf's sign of a bad string.
+            raise ModelError("a node has a name that is not UTF-8")
         found = signature_of(node, model)
         if found is not None and (fault := found.fault_of(node)):
             raise ModelError(f"node {label(node)!r} ({node.op_type}) {fault}")

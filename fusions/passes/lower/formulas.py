@@ -139,7 +139,9 @@ def _fill(m: Match, shape: ir.Value) -> ir.Value:
 
 @_formula("Shape")
 def _shape(m: Match, x: ir.Value) -> ir.Value:
-    return m.copy(m.root, m.cast(x, Type.FLOAT))
+    cast = m.cast(x, Type.FLOAT)
+    m.require(m.workspace.placement.is_on_device(cast), "the device cannot cast its operand either")
+    return m.copy(m.root, cast)
 
 
 @_formula("Size")
