@@ -25,7 +25,7 @@ class Race:
     name: str
     entries: dict[str, tuple[Path | ir.Model, Setup]]
     sizes: dict[str, Sizes]
-    rounds: int = 30
+    rounds: int = 8
 
 
 def pack(races, folder):

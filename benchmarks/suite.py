@@ -99,6 +99,8 @@ OTHERS = {
         sizes=Sizes(tokens=80_000),
         transformers=("bert", 12, 768),
     ),
+    "minilm-fp16": dataclasses.replace(SUITE["minilm"], file="onnx/model_fp16.onnx"),
+    "minilm-q4": dataclasses.replace(SUITE["minilm"], file="onnx/model_q4.onnx"),
     "mpnet": Model(
         "mpnet",
         "sentence-transformers/all-mpnet-base-v2",
@@ -107,3 +109,9 @@ OTHERS = {
     ),
 }
 """Models outside the suite, for which nothing was tuned."""
+
+MODELS = SUITE | OTHERS
+
+
+def result_path(name: str, tool: str) -> Path:
+    return CACHE / "results" / name / f"{tool}.onnx"

@@ -60,8 +60,12 @@ def graphsurgeon_pass(
 
 def model_of(graph: Any) -> ir.Model:
     versions = {node.domain or "": 1 for node in _nodes(graph)}
-    versions |= {each.domain: each.version for each in graph.import_domains or ()} | {"": graph.opset}
-    proto = gs.export_onnx(graph, opset_imports=[onnx.helper.make_opsetid(*e) for e in versions.items()])
+    versions |= {each.domain: each.version for each in graph.import_domains or ()} | {
+        "": graph.opset
+    }
+    proto = gs.export_onnx(
+        graph, opset_imports=[onnx.helper.make_opsetid(*e) for e in versions.items()]
+    )
     proto.ir_version = graph.ir_version or 10  # The newest that onnx knows is ahead of the runtime.
     model = reader.adopt(proto)
     kept = {_first_output(node): getattr(node, "metadata_props", {}) for node in _nodes(graph)}

@@ -81,7 +81,10 @@ CASES = {
     ),
     "fractional-scale": Case(_graph(_X, f"y = {_MHA}, scale = 0.9> (x, x, x)")),
     "slice-axes-out-of-order": Case(
-        _graph(_X, "a = Constant <value = int64[3] {2,1,0}> () e = Constant <value = int64[3] {8,3,1}> () z = Sub(a, a) y = Slice(x, z, e, a)")
+        _graph(
+            _X,
+            "a = Constant <value = int64[3] {2,1,0}> () e = Constant <value = int64[3] {8,3,1}> () z = Sub(a, a) y = Slice(x, z, e, a)",
+        )
     ),
     "skip-statistics": Case(_graph(f"{_X}, float[16] g", f"y, m, d = {_SKIP}(x, x, g)", "y, m, d")),
     "rotary-shared-table": Case(

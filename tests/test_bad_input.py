@@ -29,7 +29,11 @@ def fails(tmp_path, capsys, monkeypatch):
         with pytest.raises(SystemExit) as exit_:
             cli.main()
         message = capsys.readouterr().err
-        assert (exit_.value.code, output.read_bytes(), set(tmp_path.iterdir())) == (code, b"precious", before), message
+        assert (exit_.value.code, output.read_bytes(), set(tmp_path.iterdir())) == (
+            code,
+            b"precious",
+            before,
+        ), message
         assert message.startswith("fusions: error: ") and (code == 1 or message.count("\n") == 1)
         return message
 
@@ -45,9 +49,13 @@ def nested(depth):
 
 def doubling(depth, last="Neg(x)"):
     head = '<domain: "f", opset_import: ["" : 17, "f" : 1]>'
-    calls = [f"{head} F{i} (x) => (y) {{ a = f.F{i + 1}(x)  y = f.F{i + 1}(a) }}" for i in range(depth)]
+    calls = [
+        f"{head} F{i} (x) => (y) {{ a = f.F{i + 1}(x)  y = f.F{i + 1}(a) }}" for i in range(depth)
+    ]
     main = '<ir_version: 10, opset_import: ["" : 17, "f" : 1]> g (float x) => (float y) { y = f.F0(x) }'
-    return parse(" ".join([main, *calls, f"{head} F{depth} (x) => (y) {{ y = {last} }}"])).SerializeToString()
+    return parse(
+        " ".join([main, *calls, f"{head} F{depth} (x) => (y) {{ y = {last} }}"])
+    ).SerializeToString()
 
 
 def graph(body):
@@ -146,7 +154,9 @@ def test_failed_checks_write_nothing(fails, tmp_path):
 
 
 def test_a_huge_constant_is_not_built():
-    model = parse("g () => (y) <int64[2] s = {1000000,1000000}> { a = ConstantOfShape(s)  y = Neg(a) }")
+    model = parse(
+        "g () => (y) <int64[2] s = {1000000,1000000}> { a = ConstantOfShape(s)  y = Neg(a) }"
+    )
     assert fusions.optimize(model).report.after.ops == {"ConstantOfShape": 1, "Neg": 1}
 
 
@@ -180,7 +190,18 @@ cli.main()
 def test_a_model_and_its_data_survive_an_interruption_at_any_step(sign, tmp_path, child):
     for step in itertools.count():
         path = externally(models.decoder(1), tmp_path / str(step) / "m.onnx")
-        line = [sys.executable, "-c", _INTERRUPTED, "optimize", path, path, "--ep", "webgpu", str(step), str(sign.value)]
+        line = [
+            sys.executable,
+            "-c",
+            _INTERRUPTED,
+            "optimize",
+            path,
+            path,
+            "--ep",
+            "webgpu",
+            str(step),
+            str(sign.value),
+        ]
         done = subprocess.run(line, capture_output=True, text=True, check=False)
         assert "Traceback" not in done.stderr
         assert_same(child, models.decoder(1), onnx.load(path))

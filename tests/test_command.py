@@ -27,7 +27,9 @@ def test_the_summary_is_plain_when_piped_and_the_report_opens_again(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     assert "2 BiasGelu" in done.stdout and "\x1b" not in done.stdout
     assert json.loads(report.read_bytes())["version"] == 1
-    assert fusions.Report.from_json(report.read_bytes()) == fusions.optimize(source, "webgpu").report
+    assert (
+        fusions.Report.from_json(report.read_bytes()) == fusions.optimize(source, "webgpu").report
+    )
 
 
 def test_progress_shows_on_a_terminal(tmp_path):
@@ -50,7 +52,9 @@ def test_explain_keeps_a_models_text_inert(tmp_path):
 
 
 def test_passes_lists_levels_and_allowlists():
-    rows = [line.split(maxsplit=2) for line in map(str.strip, command("passes").stdout.splitlines())]
+    rows = [
+        line.split(maxsplit=2) for line in map(str.strip, command("passes").stdout.splitlines())
+    ]
     assert ["GeluFusion", "1", "any"] in rows
     assert ["BiasGeluFusion", "2", "acl, cpu, cuda, dml, webgpu"] in rows
 
@@ -61,7 +65,17 @@ def test_an_export_folder(tmp_path, child):
     saved(models.encoder(), export / "encoder.onnx")
     (export / "config.json").write_text("{}")
     for _ in range(2):
-        done = command("optimize", export, out, "--ep", "webgpu", "--expect", "MultiHeadAttention=4", "--report", tmp_path / "r.html")
+        done = command(
+            "optimize",
+            export,
+            out,
+            "--ep",
+            "webgpu",
+            "--expect",
+            "MultiHeadAttention=4",
+            "--report",
+            tmp_path / "r.html",
+        )
         assert done.returncode == 0, done.stderr
     written = sorted(str(path.relative_to(out)) for path in out.rglob("*.*"))
     assert written == ["config.json", "encoder.onnx", "onnx/decoder.onnx", "onnx/decoder.onnx_data"]
@@ -70,9 +84,14 @@ def test_an_export_folder(tmp_path, child):
 
 
 def test_fixed_sizes_reach_formulas_and_outputs():
-    model = parse('g (float[B,new] x, float[B,old] c, float[B,"old + new"] m) => (float[B,n] y) { j = Concat <axis = 1> (c, x)  y = Add(j, m) }')
+    model = parse(
+        'g (float[B,new] x, float[B,old] c, float[B,"old + new"] m) => (float[B,n] y) { j = Concat <axis = 1> (c, x)  y = Add(j, m) }'
+    )
     graph = fusions.optimize(model, dims={"old": 5}, input_shapes={"x": [2, 3]}).model.graph
-    shapes = [[d.dim_value for d in info.type.tensor_type.shape.dim] for info in (*graph.input, *graph.output)]
+    shapes = [
+        [d.dim_value for d in info.type.tensor_type.shape.dim]
+        for info in (*graph.input, *graph.output)
+    ]
     assert shapes == [[2, 3], [2, 5], [2, 8], [2, 8]]
 
 

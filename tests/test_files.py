@@ -45,13 +45,18 @@ def unusual():
     graph.node[0].metadata_props.add(key="scope", value="layer 0")
     graph.node[0].attribute.append(helper.make_attribute("bytes", [b"\xff\xfe"]))
     values = numpy_helper.from_array(np.float32([1, 2]), "sparse")
-    graph.sparse_initializer.append(helper.make_sparse_tensor(values, numpy_helper.from_array(np.int64([0, 7])), [512]))
+    graph.sparse_initializer.append(
+        helper.make_sparse_tensor(values, numpy_helper.from_array(np.int64([0, 7])), [512])
+    )
     return model
 
 
 def essence(model):
     """Clear what may differ: how a tensor is encoded, and declarations of initializers."""
-    for graph in (model.graph, *(a.g for n in model.graph.node for a in n.attribute if a.HasField("g"))):
+    for graph in (
+        model.graph,
+        *(a.g for n in model.graph.node for a in n.attribute if a.HasField("g")),
+    ):
         names = {tensor.name for tensor in graph.initializer}
         kept = [info for info in graph.value_info if info.name not in names]
         graph.ClearField("value_info")
@@ -84,7 +89,10 @@ def test_a_trainable_model_is_left_alone(tmp_path):
 
 
 def test_a_newer_opset_is_left_alone():
-    model = parse("g (float[N] x) => (float[N] y) { a = Identity(x)  s = Sigmoid(a)  y = Mul(a, s) }", opset=99)
+    model = parse(
+        "g (float[N] x) => (float[N] y) { a = Identity(x)  s = Sigmoid(a)  y = Mul(a, s) }",
+        opset=99,
+    )
     result = fusions.optimize(model, "webgpu")
     assert result.report.after.ops == result.report.before.ops
     assert "newer" in result.report.notes[0]
@@ -106,12 +114,28 @@ def externally(model, path, suffix="_data"):
 
 
 def test_the_storage_style_is_kept_and_output_is_deterministic(tmp_path, child):
-    inline, external = saved(models.decoder(), tmp_path / "a.onnx"), externally(models.decoder(), tmp_path / "b.onnx")
+    inline, external = (
+        saved(models.decoder(), tmp_path / "a.onnx"),
+        externally(models.decoder(), tmp_path / "b.onnx"),
+    )
     for folder in ("one", "two"):
         for source in (inline, external):
-            command = [sys.executable, "-m", "fusions", "optimize", source, tmp_path / folder / source.name]
-            subprocess.run([*command, "--ep", "webgpu"], check=True, env=os.environ | {"PYTHONHASHSEED": str(len(folder) + ord(folder[0]))})
-    one, two = ({p.name: p.read_bytes() for p in (tmp_path / folder).iterdir()} for folder in ("one", "two"))
+            command = [
+                sys.executable,
+                "-m",
+                "fusions",
+                "optimize",
+                source,
+                tmp_path / folder / source.name,
+            ]
+            subprocess.run(
+                [*command, "--ep", "webgpu"],
+                check=True,
+                env=os.environ | {"PYTHONHASHSEED": str(len(folder) + ord(folder[0]))},
+            )
+    one, two = (
+        {p.name: p.read_bytes() for p in (tmp_path / folder).iterdir()} for folder in ("one", "two")
+    )
     assert sorted(one) == ["a.onnx", "b.onnx", "b.onnx_data"]
     assert one == two
     assert_same(child, models.decoder(), onnx.load(tmp_path / "one" / "b.onnx"))
@@ -159,36 +183,42 @@ def test_the_protobuf_limit_forces_external_data(tmp_path, monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads its peak memory from /proc")
 def test_a_5_gb_model_takes_under_400_mb(tmp_path):
     """The weights are a sparse file, and include projections that are packed and transposed."""
-    names = [f"w{layer}{part}" for layer in range(16) for part in "qkv"]
+    names = [f"w{layer}{part}" for layer in range(64) for part in "qkv"]
     body = "".join(
         f"""q{i} = MatMul(x{i}, w{i}q)  k{i} = MatMul(x{i}, w{i}k)  v{i} = MatMul(x{i}, w{i}v)
             x{i + 1} = Sum(q{i}, k{i}, v{i})\n"""
-        for i in range(16)
+        for i in range(64)
     )
-    model = parse(f"g (float[N,4096] x0) => (float[N,?] y) {{ {body} y = Gemm <transB = 1> (x16, head) }}")
+    model = parse(
+        f"g (float[N,2048] x0) => (float[N,?] y) {{ {body} y = Gemm <transB = 1> (x64, head) }}"
+    )
     offset = 0
     with (tmp_path / "m.onnx.data").open("wb") as data:
-        for name, rows in (*((name, 4096) for name in names), ("head", 16_000), ("unused", 0)):
-            tensor = model.graph.initializer.add(name=name, data_type=1, dims=[rows, 4096], data_location=1)
+        for name, rows in (*((name, 2048) for name in names), ("head", 32_000), ("unused", 0)):
+            tensor = model.graph.initializer.add(
+                name=name, data_type=1, dims=[rows, 2048], data_location=1
+            )
             for key, value in (("location", "m.onnx.data"), ("offset", offset)):
                 tensor.external_data.add(key=key, value=str(value))
             data.seek(offset)
             data.write(np.float32(offset + 1).tobytes())
-            offset += rows * 4096 * 4
-        tensor.dims[0] = 100_000
+            offset += rows * 2048 * 4
+        tensor.dims[0] = 200_000
         model.graph.output.add(name="unused")
-        data.truncate(offset + 100_000 * 4096 * 4)
+        data.truncate(offset + 200_000 * 2048 * 4)
     (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
     script = (
         "import fusions, sys; r = fusions.optimize(sys.argv[1], 'webgpu'); r.save(sys.argv[2]);"
         "print(r.report.after.ops['Split'], open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     result = tmp_path / "out" / "m.onnx"
-    splits, peak = subprocess.check_output([sys.executable, "-c", script, tmp_path / "m.onnx", result]).split()
+    splits, peak = subprocess.check_output(
+        [sys.executable, "-c", script, tmp_path / "m.onnx", result]
+    ).split()
     written = result.with_name("m.onnx.data")
     size = written.stat().st_size
     written.unlink()
-    assert (int(splits), size > 5e9, int(peak) < 400_000) == (16, True, True), peak
+    assert (int(splits), size > 5e9, int(peak) < 400_000) == (64, True, True), peak
 
 
 def random_model(rng):
@@ -196,17 +226,27 @@ def random_model(rng):
         count = int(rng.choice([0, 1, 200, 256, 257, 3000]))
         dtype = rng.choice([np.float32, np.float64, np.int64, np.uint8, np.float16])
         content = (rng.random(count) * 100).astype(dtype)
-        made = helper.make_tensor(name, helper.np_dtype_to_tensor_dtype(content.dtype), [count], content, raw=bool(rng.integers(2)))
+        made = helper.make_tensor(
+            name,
+            helper.np_dtype_to_tensor_dtype(content.dtype),
+            [count],
+            content,
+            raw=bool(rng.integers(2)),
+        )
         made.doc_string = "d" * int(rng.choice([0, 5, 2000]))
         return made
 
     def graph(prefix, depth):
         nodes = [helper.make_node("Constant", [], [f"{prefix}c"], value=tensor(""))]
         if depth:
-            branches = {f"{side}_branch": graph(prefix + side, depth - 1) for side in ("then", "else")}
+            branches = {
+                f"{side}_branch": graph(prefix + side, depth - 1) for side in ("then", "else")
+            }
             nodes.append(helper.make_node("If", ["flag"], [f"{prefix}i"], **branches))
         tensors = [tensor(f"{prefix}{index}") for index in range(rng.integers(4))]
-        return helper.make_graph(nodes, prefix, [], [onnx.ValueInfoProto(name=f"{prefix}c")], tensors)
+        return helper.make_graph(
+            nodes, prefix, [], [onnx.ValueInfoProto(name=f"{prefix}c")], tensors
+        )
 
     main = graph("g", rng.integers(3))
     main.input.append(helper.make_tensor_value_info("flag", TensorProto.BOOL, []))
@@ -214,17 +254,26 @@ def random_model(rng):
 
 
 def contents(model):
-    return [(t.name, t.dtype, t.doc_string or "", t.numpy().tolist()) for t, _ in files.slots.tensor_slots(model)]
+    return [
+        (t.name, t.dtype, t.doc_string or "", t.numpy().tolist())
+        for t, _ in files.slots.tensor_slots(model)
+    ]
 
 
 def test_the_scanner_agrees_with_the_protobuf_library(tmp_path):
     for seed in range(150):
         rng = np.random.default_rng(seed)
         # Protobuf merges messages that follow one another, so this is one valid model too.
-        encoded = random_model(rng).SerializeToString() + onnx.ModelProto(doc_string="end").SerializeToString()
+        encoded = (
+            random_model(rng).SerializeToString()
+            + onnx.ModelProto(doc_string="end").SerializeToString()
+        )
         (tmp_path / "m.onnx").write_bytes(encoded)
         assert b"".join(framing.edit_tensors(io.BytesIO(encoded), lambda *_: None)) == encoded
-        wanted, loaded = contents(ir.from_proto(onnx.load_from_string(encoded))), files.load(tmp_path / "m.onnx")
+        wanted, loaded = (
+            contents(ir.from_proto(onnx.load_from_string(encoded))),
+            files.load(tmp_path / "m.onnx"),
+        )
         files.save(loaded, tmp_path / "out.onnx")
         assert contents(loaded) == contents(ir.load(tmp_path / "out.onnx")) == wanted, seed
 
@@ -237,7 +286,9 @@ def test_a_damaged_file_gives_a_result_or_one_of_our_errors(tmp_path):
         encoded = bytearray(originals[seed % 3])
         for _ in range(rng.integers(1, 4)):
             at = rng.integers(min(len(encoded), 7000) or 1) * rng.choice([1, 1, 1, -1])
-            encoded[at : at + rng.choice([0, 1, 1, 1, 1, 9])] = rng.bytes(rng.choice([0, 1, 1, 1, 1]))
+            encoded[at : at + rng.choice([0, 1, 1, 1, 1, 9])] = rng.bytes(
+                rng.choice([0, 1, 1, 1, 1])
+            )
         (tmp_path / "m.onnx").write_bytes(encoded)
         try:
             fusions.optimize(tmp_path / "m.onnx", "webgpu").save(tmp_path / "out.onnx")

@@ -50,16 +50,51 @@ def test_the_shipped_webgpu_table_is_the_runtimes(webgpu):
 
 @pytest.mark.parametrize("int64", [False, True])
 def test_int64_placement_is_the_runtimes(int64, webgpu, tmp_path):
-    calls = [f"{op}(x, x)" for op in ("Add", "Sub", "Mul", "Div", "Min", "Max", "Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "Gather", "Pow")]
-    calls += [f"{op}(x, s)" for op in ("Reshape", "Expand", "Tile", "Unsqueeze", "Squeeze", "ReduceSum")]
-    calls += ["Clip(x, k, k)", "Range(k, k, k)", "Where(c, x, x)", "Cast <to = 1> (x)", "Concat <axis = 0> (x, x)"]
-    calls += ["Slice(x, s, s)", "Transpose(x)", "CumSum(x, k)", "Shape(x)", "Neg(x)", "Flatten(x)", "Identity(x)"]
-    assert traits.INT64_OPS <= {call.split("(")[0].split()[0] for call in calls}
+    calls = [
+        f"{op}(x, x)"
+        for op in (
+            "Add",
+            "Sub",
+            "Mul",
+            "Div",
+            "Min",
+            "Max",
+            "Equal",
+            "Less",
+            "Greater",
+            "LessOrEqual",
+            "GreaterOrEqual",
+            "Gather",
+            "Pow",
+        )
+    ]
+    calls += [
+        f"{op}(x, s)" for op in ("Reshape", "Expand", "Tile", "Unsqueeze", "Squeeze", "ReduceSum")
+    ]
+    calls += [
+        "Clip(x, k, k)",
+        "Range(k, k, k)",
+        "Where(c, x, x)",
+        "Cast <to = 1> (x)",
+        "Concat <axis = 0> (x, x)",
+    ]
+    calls += [
+        "Slice(x, s, s)",
+        "Transpose(x)",
+        "CumSum(x, k)",
+        "Shape(x)",
+        "Neg(x)",
+        "Flatten(x)",
+        "Identity(x)",
+    ]
+    assert {call.split("(")[0].split()[0] for call in calls} >= traits.INT64_OPS
     body = "\n".join(f"[n{i}] y{i} = {call}" for i, call in enumerate(calls))
     outputs = ", ".join(f"y{i}" for i in range(len(calls)))
     model = parse(f"g (int64[N] x, int64[1] s, int64 k, bool[N] c) => ({outputs}) {{ {body} }}")
     report = fusions.explain(model, "webgpu", all_nodes=True, enable_int64=int64)
-    real = webgpu(trace.assignment, saved(model, tmp_path / "m.onnx"), Setup(WEBGPU, enable_int64=int64))
+    real = webgpu(
+        trace.assignment, saved(model, tmp_path / "m.onnx"), Setup(WEBGPU, enable_int64=int64)
+    )
     assert {node.name: node.owner for node in report.nodes} == real.owners
     assert (report.before.uploads, report.before.readbacks) == (real.uploads, real.readbacks)
 
@@ -99,9 +134,14 @@ def test_a_document_gives_cuda_exact_placement(save, tmp_path):
     found = causes(
         """g (float[N,1,4] x) => (p, n) <int64 z = {0}> {
         p = AveragePool <kernel_shape = [2]> (x)  s = Shape(x)  n = Gather(s, z) }""",
-        opset=21, ep="cuda", kernels=tmp_path / "k.md",
+        opset=21,
+        ep="cuda",
+        kernels=tmp_path / "k.md",
     )
-    assert found["AveragePool"] == ("version", "version 19 is outside the registered 7-9, 11+ (matches only 11)")
+    assert found["AveragePool"] == (
+        "version",
+        "version 19 is outside the registered 7-9, 11+ (matches only 11)",
+    )
     assert found["Gather"][0] == "shape arithmetic" and "Shape" not in found
 
 
@@ -120,11 +160,27 @@ def test_the_web_document_borrows_types(tmp_path):
 
 def test_diff_sorts_gaps_into_kinds():
     def table(*rows):
-        return KernelTable("P", {}, [Kernel(d, op, a, b, {"T": frozenset(t.split())}) for d, op, a, b, t in rows])
+        return KernelTable(
+            "P", {}, [Kernel(d, op, a, b, {"T": frozenset(t.split())}) for d, op, a, b, t in rows]
+        )
 
-    ours = table(("", "Sin", 7, None, "float"), ("", "Abs", 13, None, "float"), ("x", "Neg", 1, None, "float"), ("", "Erf", 9, 10, "float"), ("", "Erf", 11, 13, "float"))
-    theirs = table(("", "Sin", 7, 22, "float"), ("", "Abs", 6, 13, "float int8"), ("", "Neg", 13, None, "float"), ("", "Erf", 9, 13, "float"), ("", "Or", 7, None, "bool"))
-    assert [(each.gap, each.op) for each in diff(ours, theirs)] == list(zip(Gap, ["Or", "Sin", "Abs", "Neg", "Abs", "Erf"]))
+    ours = table(
+        ("", "Sin", 7, None, "float"),
+        ("", "Abs", 13, None, "float"),
+        ("x", "Neg", 1, None, "float"),
+        ("", "Erf", 9, 10, "float"),
+        ("", "Erf", 11, 13, "float"),
+    )
+    theirs = table(
+        ("", "Sin", 7, 22, "float"),
+        ("", "Abs", 6, 13, "float int8"),
+        ("", "Neg", 13, None, "float"),
+        ("", "Erf", 9, 13, "float"),
+        ("", "Or", 7, None, "bool"),
+    )
+    assert [(each.gap, each.op) for each in diff(ours, theirs)] == list(
+        zip(Gap, ["Or", "Sin", "Abs", "Neg", "Abs", "Erf"])
+    )
     assert (Gap.STALE, "Sin") in [each[:2] for each in diff(shipped(WEBGPU), standard_table())]
 
 
@@ -132,7 +188,12 @@ def test_the_commands(tmp_path):
     assert "float, float16" in command("kernels", "show", "webgpu", "gelu").stdout
     assert "stale version range" in command("kernels", "diff", "webgpu", "cpu").stdout
     assert command("kernels", "capture", "cpu", tmp_path / "cpu.json").returncode == 0
-    assert fusions.explain(parse("g (float x) => (y) { y = Neg(x) }"), kernels=tmp_path / "cpu.json").provider == CPU
+    assert (
+        fusions.explain(
+            parse("g (float x) => (y) { y = Neg(x) }"), kernels=tmp_path / "cpu.json"
+        ).provider
+        == CPU
+    )
     assert "not available" in command("kernels", "capture", "dml").stderr
 
 
@@ -143,7 +204,9 @@ def test_damaged_tables_are_read_or_refused(tmp_path):
         rng = np.random.default_rng(seed)
         text = bytearray((DOCUMENT, WEB_DOCUMENT, json)[seed % 3].encode())
         for at in rng.integers(len(text), size=rng.integers(1, 4)):
-            text[at : at + rng.choice([0, 1, 12])] = bytes(rng.choice(list(b'|*[]{}",+-( 09e\n\xff'), rng.integers(3)).tolist())
+            text[at : at + rng.choice([0, 1, 12])] = bytes(
+                rng.choice(list(b'|*[]{}",+-( 09e\n\xff'), rng.integers(3)).tolist()
+            )
         (tmp_path / "table").write_bytes(text)
         with contextlib.suppress(fusions.ModelError):
             table = read_table(tmp_path / "table", CUDA if seed % 3 == 0 else None)

@@ -14,7 +14,9 @@ import fusions
 from fusions import op, testing, var
 
 x = var()
-CHAIN = "g (float[N] x) => (float[N] y) { [first] a = Neg(x)  [second] b = Neg(a)  [last] y = Tanh(b) }"
+CHAIN = (
+    "g (float[N] x) => (float[N] y) { [first] a = Neg(x)  [second] b = Neg(a)  [last] y = Tanh(b) }"
+)
 
 
 @fusions.rule(op.Neg(op.Neg(x)), providers=["webgpu"])
@@ -25,7 +27,9 @@ def double_negation(m):
 
 def test_each_kind_of_model_comes_back_as_that_kind_and_is_not_changed(tmp_path, child, capfd):
     proto = models.decoder()
-    proto.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["eps2"], value=proto.graph.initializer[5]))
+    proto.graph.node.insert(
+        0, onnx.helper.make_node("Constant", [], ["eps2"], value=proto.graph.initializer[5])
+    )
     next(node for node in proto.graph.node if "eps" in node.input).input[1] = "eps2"
     path = saved(proto, tmp_path / "m.onnx")
     kinds = [
@@ -95,7 +99,12 @@ def test_a_pipeline_can_be_edited():
 def test_a_users_rule_gets_the_guards():
     def refusals(text=CHAIN, ep="webgpu", **options):
         pipeline = fusions.Pipeline().add(double_negation)
-        return [each.reason for each in fusions.optimize(parse(text), ep, pipeline=pipeline, **options).report.near_misses]
+        return [
+            each.reason
+            for each in fusions.optimize(
+                parse(text), ep, pipeline=pipeline, **options
+            ).report.near_misses
+        ]
 
     assert refusals() == []
     assert refusals(ep="cpu") == ["cpu is not in the pass's allowlist"]
@@ -145,12 +154,18 @@ def test_a_graphsurgeon_pass_keeps_owners_and_its_allowlist(child):
         (doubled,) = graph.layer(op="Mul", inputs=[node.inputs[0], two], outputs=["doubled"])
         (sigmoid,) = graph.layer(op="Sigmoid", inputs=[doubled], outputs=["sigmoid"])
         (scaled,) = graph.layer(op="Mul", inputs=[sigmoid, two], outputs=["scaled"])
-        graph.layer(op="Sub", inputs=[scaled, np.array(1, np.float32)], outputs=[node.outputs.pop()])
+        graph.layer(
+            op="Sub", inputs=[scaled, np.array(1, np.float32)], outputs=[node.outputs.pop()]
+        )
         graph.cleanup().toposort()
 
     def run(providers):
-        pipeline = fusions.Pipeline().add(fusions.graphsurgeon_pass(tanh_by_sigmoid, providers=providers))
-        return fusions.optimize(parse(CHAIN), "webgpu", pipeline=pipeline, assign={"first": "dml", "last": "cuda"})
+        pipeline = fusions.Pipeline().add(
+            fusions.graphsurgeon_pass(tanh_by_sigmoid, providers=providers)
+        )
+        return fusions.optimize(
+            parse(CHAIN), "webgpu", pipeline=pipeline, assign={"first": "dml", "last": "cuda"}
+        )
 
     testing.assert_owners(run(None), Sub="cuda")
     assert_same(child, parse(CHAIN), run(None).model)
@@ -163,13 +178,17 @@ def test_passes_load_through_an_entry_point(tmp_path, monkeypatch):
     info = tmp_path / "extra-1.dist-info"
     info.mkdir()
     (info / "METADATA").write_text("Name: extra\nVersion: 1\n")
-    (info / "entry_points.txt").write_text(f"[fusions.passes]\nnegation = {__name__}:double_negation\n")
+    (info / "entry_points.txt").write_text(
+        f"[fusions.passes]\nnegation = {__name__}:double_negation\n"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     assert testing.op_counts(fusions.optimize(parse(CHAIN), "webgpu")) == {"Tanh": 1}
 
 
 def test_assertions_show_the_difference_and_the_reason():
-    result = fusions.optimize(parse("g (float[N] x) => (y, s) { s = Sigmoid(x)  m = Mul(x, s)  y = IsNaN(m) }"), "webgpu")
+    result = fusions.optimize(
+        parse("g (float[N] x) => (y, s) { s = Sigmoid(x)  m = Mul(x, s)  y = IsNaN(m) }"), "webgpu"
+    )
     with pytest.raises(AssertionError, match=r"QuickGelu: expected 1, found 0\n.*'s' is an output"):
         testing.assert_op_counts(result, QuickGelu=1)
     with pytest.raises(AssertionError, match="expected WebGpuExecutionProvider, found CPU"):
@@ -190,4 +209,6 @@ def test_the_snapshot_fixture(pytester):
     pytester.runpytest("--update-op-counts").assert_outcomes(passed=1)
     pytester.runpytest().assert_outcomes(passed=1)
     write(CHAIN.replace("Tanh", "Sin"))
-    pytester.runpytest().stdout.fnmatch_lines(["*Sin: expected 0, found 1*", "*Tanh: expected 1, found 0*"])
+    pytester.runpytest().stdout.fnmatch_lines(
+        ["*Sin: expected 0, found 1*", "*Tanh: expected 1, found 0*"]
+    )

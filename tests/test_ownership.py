@@ -25,7 +25,9 @@ def assert_one_webgpu_bias_gelu(model):
     testing.assert_owners(result, BiasGelu=WEBGPU)
 
 
-@pytest.mark.parametrize("model", [parse(BIASED_GELU, opset=19), owned_by(WEBGPU)], ids=["predicted", "stated"])
+@pytest.mark.parametrize(
+    "model", [parse(BIASED_GELU, opset=19), owned_by(WEBGPU)], ids=["predicted", "stated"]
+)
 def test_a_webgpu_owned_gelu_with_bias_becomes_one_bias_gelu(model):
     assert_one_webgpu_bias_gelu(model)
 
@@ -41,7 +43,9 @@ def test_split_owners_block_only_the_fusion_that_spans_them():
     result = fusions.optimize(parse(BIASED_GELU), "webgpu", assign={"add": "cpu"})
     assert testing.op_counts(result) == {"Add": 1, "Gelu": 1}
     testing.assert_owners(result, Add="cpu", Gelu="webgpu")
-    assert [each.reason for each in result.report.near_misses] == ["its nodes have different owners: cpu, webgpu"]
+    assert [each.reason for each in result.report.near_misses] == [
+        "its nodes have different owners: cpu, webgpu"
+    ]
 
 
 def test_an_owner_outside_the_allowlist_blocks_it():

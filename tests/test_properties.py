@@ -11,6 +11,7 @@ import pytest
 from claims import check_claims, with_every_output
 from helpers import SIZES, assert_close, feeds_for, parse, run, tolerance_for
 from mutations import mutated, pick
+from onnx.reference import ReferenceEvaluator
 from random_graphs import random_graph
 
 import fusions
@@ -102,12 +103,23 @@ def check(child, model, seed, provider=CPU):
         except (AssertionError, RunError) as error:
             if provider == WEBGPU and not holds_on_device(child, model, feed, wanted):
                 continue
+            if breaks_the_standard(model, feed):
+                continue
             if isinstance(error, RunError) or is_stable(child, model, feed, wanted):
                 shapes = {name: np.shape(each) for name, each in feed.items()}
                 text = "\n".join(map(onnx.printer.to_text, (model, result)))
                 raise AssertionError(f"seed {seed}, {ep}, {shapes}: {error}\n{text}") from None
     assert not fusions.optimize(result, ep).report.rewrites, f"seed {seed}: a rerun changes it"
     return True
+
+
+def breaks_the_standard(model, feed):
+    """The runtime joins an empty tensor to one of any shape, and leaves the result unwritten."""
+    try:
+        ReferenceEvaluator(model).run(None, feed)
+    except Exception as error:
+        return "concatenation axis must match" in str(error)
+    return False
 
 
 def holds_on_device(child, model, feed, wanted):

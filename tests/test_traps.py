@@ -47,8 +47,11 @@ def test_the_onnx_packages_own_cases(child):
     for case in (case for case in cases if case.model is not None):
         case.model.ir_version = min(case.model.ir_version, RUNTIME_IR_VERSION)
         feed = {
-            info.name: onnx.numpy_helper.to_array(given) if isinstance(given, onnx.TensorProto)
-            else np.asarray(given) if isinstance(given, np.generic) else given
+            info.name: onnx.numpy_helper.to_array(given)
+            if isinstance(given, onnx.TensorProto)
+            else np.asarray(given)
+            if isinstance(given, np.generic)
+            else given
             for info, given in zip(case.model.graph.input, case.data_sets[0][0])
         }
         compared += holds(child, case.name, case.model, feed, "webgpu")
@@ -65,5 +68,7 @@ def test_onnx_runtimes_optimizer_models(ep, ort_suite, child):
         for info in (info for info in model.graph.input if info.name not in defaults):
             dtype = onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
             shape = [d.dim_value if d.dim_value > 0 else 2 for d in info.type.tensor_type.shape.dim]
-            feed[info.name] = np.asarray(rng.uniform(0.1, 1, shape) if dtype.kind == "f" else np.ones(shape), dtype)
+            feed[info.name] = np.asarray(
+                rng.uniform(0.1, 1, shape) if dtype.kind == "f" else np.ones(shape), dtype
+            )
         assert holds(child, path.name, model, feed, ep), path.name

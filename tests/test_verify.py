@@ -24,8 +24,13 @@ def test_made_up_inputs_are_sensible():
     feeds = [make_feed(ir.from_proto(models.decoder()), sizes) for sizes in USUAL]
     for feed in feeds:
         assert 0 <= feed["input_ids"].min() <= feed["input_ids"].max() < 50
-        assert feed["attention_mask"].shape[1] == feed["input_ids"].shape[1] + feed["past_l0k"].shape[2]
-    assert any(feed["input_ids"].shape[1] > 32 and not feed["attention_mask"][1, 0] for feed in feeds)
+        assert (
+            feed["attention_mask"].shape[1]
+            == feed["input_ids"].shape[1] + feed["past_l0k"].shape[2]
+        )
+    assert any(
+        feed["input_ids"].shape[1] > 32 and not feed["attention_mask"][1, 0] for feed in feeds
+    )
     assert any(feed["past_l0k"].size == 0 for feed in feeds)
 
 
@@ -56,7 +61,14 @@ def test_the_command(tmp_path):
     assert command("verify", a, b, "--inputs", tmp_path / "positive.npz").returncode == 0
 
 
-@pytest.mark.parametrize("text", ["y = Unheard(x)", "y = RandomNormalLike(x)", "s = Constant <value_ints = [7,13]> ()  y = Reshape(x, s)"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "y = Unheard(x)",
+        "y = RandomNormalLike(x)",
+        "s = Constant <value_ints = [7,13]> ()  y = Reshape(x, s)",
+    ],
+)
 def test_an_original_that_gives_nothing_to_compare_is_never_a_success(text):
     model = parse(f"g (float[N,4] x) => (y) {{ {text} }}")
     with pytest.raises(fusions.RunError, match="nothing was verified"):
@@ -68,13 +80,20 @@ def test_a_mismatch_names_the_pass_and_the_nodes():
     def careless(m):
         return m[x]
 
-    pipeline = fusions.Pipeline().add(careless, before="LayerNormFusion").remove("LayerNormFusion", "RmsNormFusion")
+    pipeline = (
+        fusions.Pipeline()
+        .add(careless, before="LayerNormFusion")
+        .remove("LayerNormFusion", "RmsNormFusion")
+    )
     with pytest.raises(fusions.CheckError, match=r"Careless is applied to '/l0x_s/Sqrt'"):
         fusions.optimize(models.encoder(), "cpu", pipeline=pipeline, verify=True)
 
 
 def test_on_webgpu_it_sees_the_flash_kernels_fault(webgpu):
-    assert "Verified on webgpu" in fusions.optimize(models.decoder(), "webgpu", verify=True).report.notes[-1]
+    assert (
+        "Verified on webgpu"
+        in fusions.optimize(models.decoder(), "webgpu", verify=True).report.notes[-1]
+    )
     flash = fusions.optimize(models.encoder(), "webgpu", adapter="nvidia").model
     verdict = fusions.verify(models.encoder(), flash, "webgpu")
     assert not verdict and "[3, 40]" in verdict.summary

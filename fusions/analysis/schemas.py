@@ -58,6 +58,8 @@ class Signature:
         for name, given in node.attributes.data.items():
             if attributes.get(name, given.type) != given.type:
                 return f"has a {given.type.name} for its attribute {name}"
+            if isinstance(given.value, bytes) and name in attributes and name != "value_string":
+                return f"has bytes that are not UTF-8 for its attribute {name}"
         return next((f"lacks its attribute {n}" for n in needed if n not in node.attributes), None)
 
     @functools.cached_property

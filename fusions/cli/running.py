@@ -45,7 +45,7 @@ def bench(
     ep: flags.Ep = None,
     dim: flags.Dim = None,
     inputs: flags.Inputs = None,
-    rounds: Annotated[int, Option(min=2, help="How often each model is timed.")] = 30,
+    rounds: Annotated[int, Option(min=2, help="Turns for each model, of three timed runs.")] = 10,
     enable_int64: flags.Int64 = False,
     graph_capture: flags.Capture = False,
 ) -> None:

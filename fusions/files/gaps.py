@@ -5,6 +5,7 @@ disguised as things that it does keep, and restored when the model becomes proto
 """
 
 import base64
+import logging
 from collections.abc import Iterator
 
 import onnx
@@ -18,6 +19,9 @@ CARRIED = "fusions.carried"
 _UNREADABLE = (AttributeProto.SPARSE_TENSOR, AttributeProto.SPARSE_TENSORS)
 _SUSPECT = (*_UNREADABLE, AttributeProto.STRINGS, AttributeProto.TYPE_PROTO)
 
+# It warns of invalid models, which we go on to refuse in one message of our own.
+logging.getLogger(ir.serde.__name__).addHandler(logging.NullHandler())
+
 Body = GraphProto | onnx.FunctionProto
 
 
@@ -29,6 +33,8 @@ def from_proto(proto: ModelProto) -> ir.Model:
                 name = base64.b64encode(declared.SerializeToString()).decode()
                 declared.CopyFrom(TypeProto(opaque_type={"domain": CARRIED, "name": name}))
         if isinstance(body, GraphProto):
+            if not all(tensor.name for tensor in body.initializer):
+                raise ModelError("an initializer has no name")
             _hide_sparse_initializers(body)
         for node in body.node:
             for each in node.attribute:
@@ -50,8 +56,11 @@ def to_proto(model: ir.Model) -> ModelProto:
         for declared in _types(body):
             if declared.opaque_type.domain == CARRIED:
                 declared.ParseFromString(base64.b64decode(declared.opaque_type.name))
+        for tensor in body.initializer if isinstance(body, GraphProto) else ():
+            _drop_repeated_metadata(tensor)
         for node in list(body.node):
             for each in node.attribute:
+                _drop_repeated_metadata(each.t)
                 if each.name.startswith(CARRIED):
                     each.ParseFromString(bytes(each.ints[:]))
             if node.domain == CARRIED and isinstance(body, GraphProto):
@@ -111,6 +120,13 @@ def _disguise(each: AttributeProto) -> AttributeProto:
     return AttributeProto(
         name=f"{CARRIED}.{each.name}", type=AttributeProto.INTS, ints=list(each.SerializeToString())
     )
+
+
+def _drop_repeated_metadata(tensor: onnx.TensorProto) -> None:
+    """onnx-ir writes the metadata of a tensor that it read a second time."""
+    if tensor.metadata_props:
+        entries = {entry.key: entry.value for entry in tensor.metadata_props}
+        onnx.helper.set_metadata_props(tensor, entries)
 
 
 def _hide_sparse_initializers(graph: GraphProto) -> None:

@@ -139,9 +139,9 @@ def _check_inline(tensor: ir.TensorProtoTensor) -> None:
     try:
         if _is_untyped(tensor):
             raise _misfit(tensor)
-        if len(tensor.raw.raw_data) != tensor.nbytes:
+        if len(tensor.raw.raw_data) != tensor.nbytes or not tensor.nbytes:
             tensor.numpy()
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, AssertionError) as error:
         raise _misfit(tensor) from error
 
 

@@ -22,10 +22,14 @@ def put_in_order(model: ir.Model) -> None:
 
 def check_arguments(model: ir.Model) -> None:
     """Raise if a node is malformed, or lacks something that its standard operator requires."""
-    for node in walk(model.graph):
+    bodies = (model.graph, *(function.graph for function in model.functions.values()))
+    if any(isinstance(name, bytes) for body in bodies for name in body.opset_imports):
+        raise ModelError("an opset has a name that is not UTF-8")
+    for node in (node for body in bodies for node in walk(body)):
         texts = (node.name, node.op_type, node.domain, *(value.name for value in node.outputs))
         if any(isinstance(text, bytes) for text in texts):  # Protobuf's sign of a bad string.
             raise ModelError("a node has a name that is not UTF-8")
+    for node in walk(model.graph):
         found = signature_of(node, model)
         if found is not None and (fault := found.fault_of(node)):
             raise ModelError(f"node {label(node)!r} ({node.op_type}) {fault}")

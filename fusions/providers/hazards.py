@@ -190,7 +190,9 @@ def _fractional_scale(site: Site, target: Target) -> bool:
     the usual one."""
     width = site.shape()[2] if site.node.op_type == _MHA else site.shape(1)[1]
     heads = site.attribute("num_heads") * (1 if site.node.op_type == _MHA else 3)
-    return isinstance(width, int) and not is_whole_or_usual(site.attribute("scale", 0), width // heads)
+    return isinstance(width, int) and not is_whole_or_usual(
+        site.attribute("scale", 0), width // heads
+    )
 
 
 def is_whole_or_usual(scale: float, head_size: int) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,8 @@ from fusions.providers.names import WEBGPU
 from fusions.runtime.feeds import Sizes
 from fusions.runtime.session import Bound, Feed, Setup, open_session
 
-_WARM_UP = 3
+_RUNS = 3
+"""Timed runs in each turn."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,9 +57,9 @@ def race(
     outcomes = []
     for feed in feeds:
         ready = [entrant for entrant in entrants if entrant.start(feed)]
-        for turn in range(_WARM_UP + rounds):
+        for turn in range(rounds):
             for entrant in ready[:: -1 if turn % 2 else 1]:
-                entrant.lap()
+                entrant.take_turn()
         outcomes.append([entrant.outcome() for entrant in entrants])
     return outcomes
 
@@ -83,13 +85,12 @@ class _Entrant:
         self._first = 1000 * (time.perf_counter() - start)
         return self._failure is None
 
-    def lap(self) -> None:
-        start = time.perf_counter()
-        self._run()
-        self._laps.append(1000 * (time.perf_counter() - start))
+    def take_turn(self) -> None:
+        self._run()  # Untimed: the model before may have left the GPU idle, or threads spinning.
+        self._laps += [1000 * each for each in timeit.repeat(self._run, number=1, repeat=_RUNS)]
 
     def outcome(self) -> Timing | RunError:
         if self._failure is not None:
             return self._failure
-        low, median, high = statistics.quantiles(self._laps[_WARM_UP:], n=4)
+        low, median, high = statistics.quantiles(self._laps, n=4)
         return Timing(self._first, median, high - low)

@@ -77,7 +77,9 @@ def in_browser(browser):
             each
             if isinstance(each, str)
             else {
-                o.name: np.array(each[o.name]["data"], each[o.name]["type"]).reshape(each[o.name]["dims"])
+                o.name: np.array(each[o.name]["data"], each[o.name]["type"]).reshape(
+                    each[o.name]["dims"]
+                )
                 for o in model.graph.output
             }
             for each in outcomes

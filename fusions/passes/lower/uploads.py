@@ -52,6 +52,8 @@ def upload_gathering(m: Match) -> Replacement:
     if not batch.parts or not m.is_ready(batch.parts[0]):
         batch.parts[:] = _parts(m, batch.sources)
     value = batch.parts[index]
+    if _is_stacked(m, batch.sources):
+        value = m.op.Squeeze(value, axes=[0])
     for node in crossing.views:
         value = m.copy(node, value)
     inputs = operands(m.root)
@@ -124,14 +126,18 @@ def _parts(m: Match, batch: list[ir.Value]) -> list[ir.Value]:
         return [m.cast(sources[0], Type.FLOAT)]
     axis, widths = len(m.shape(batch[0])) - 1, [m.shape(value)[-1] for value in batch]
     # The Split always states its sizes: JSEP takes wrong ones from a shape that is not fixed.
-    stacked = m.workspace.opset < 13 and dims.static(widths) is None
-    if stacked:
+    if _is_stacked(m, batch):
         m.require(len(set(widths)) == 1, "Split takes computed sizes only from opset 13")
         sources, axis, widths = [m.op.Unsqueeze(v, axes=[0]) for v in sources], 0, [1] * len(batch)
     joined = m.cast(m.op.Concat(*sources, axis=axis), Type.FLOAT)
     split = dims.static(widths) or sizes(m, widths)
-    parts = m.emit("Split", joined, outputs=len(batch), axis=axis, split=split)
-    return [m.op.Squeeze(part, axes=[0]) if stacked else part for part in parts]
+    return list(m.emit("Split", joined, outputs=len(batch), axis=axis, split=split))
+
+
+def _is_stacked(m: Match, batch: list[ir.Value]) -> bool:
+    """Return whether the sources are joined along a new axis, to give the Split fixed sizes."""
+    widths = [m.shape(value)[-1] for value in batch]
+    return len(batch) > 1 and m.workspace.opset < 13 and dims.static(widths) is None
 
 
 def _computed_here(m: Match, value: ir.Value) -> ir.Value:

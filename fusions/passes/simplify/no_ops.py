@@ -36,6 +36,11 @@ def _of_one(m: Match) -> Replacement:
     return m.input() if len(m.root.inputs) == 1 else None
 
 
+@no_op_elimination.rule(any_op("ReduceSum", "ReduceMean", "ReduceMin", "ReduceMax", "ReduceProd"))
+def _of_a_scalar(m: Match) -> Replacement:
+    return m.input() if m.fact(m.input()).shape == () else None
+
+
 @no_op_elimination.rule(any_op("Concat"))
 def _empty_parts(m: Match) -> Replacement:
     shapes = [(value, m.fact(value).shape) for value in operands(m.root)]

@@ -1,0 +1,90 @@
+"""What is timed against what. Each function yields the races of one table."""
+
+import dataclasses
+
+from latency import Race
+from peers import PEERS
+from suite import DECODE, MODELS, OTHERS, SUITE, result_path
+
+import fusions
+from fusions import allowlists
+from fusions.providers.names import CPU, WEBGPU
+from fusions.runtime.feeds import Sizes
+from fusions.runtime.session import Setup
+
+GPU = Setup(WEBGPU)
+_LONG = {"512 tokens": Sizes(tokens=512, padded=False), "batch 8": Sizes(batch=8, tokens=128)}
+_GENERATE = {
+    "prefill 512": Sizes(tokens=512, padded=False),
+    "batch 8": dataclasses.replace(DECODE, batch=8),
+}
+MORE_SIZES = {
+    "minilm": _LONG,
+    "distilbert": _LONG,
+    "t5-encoder": _LONG,
+    "vit14": {"batch 8": Sizes(batch=8)},
+    "distilgpt2": {**_GENERATE, "cache 1,023": Sizes(past=1023, padded=False)},
+    "smollm": {**_GENERATE, "cache 1,024": Sizes(past=1024, padded=False)},
+}
+
+
+def _ours(name, setup=GPU, **options):
+    return fusions.optimize(MODELS[name].fetch(), setup.provider, **options).model, setup
+
+
+def _rivals(name, setup=GPU):
+    """The original, and the result of each peer that gave one."""
+    paths = {"original": MODELS[name].fetch(), **{p: result_path(name, p) for p in PEERS}}
+    return {label: (path, setup) for label, path in paths.items() if path.exists()}
+
+
+def _against_peers(names):
+    for name in names:
+        entries = _rivals(name) | {"fusions": _ours(name), "nvidia": _ours(name, adapter="nvidia")}
+        yield Race(name, entries, {"usual": MODELS[name].sizes, **MORE_SIZES.get(name, {})})
+
+
+def suite():
+    return _against_peers(SUITE)
+
+
+def others():
+    return _against_peers(OTHERS)
+
+
+def capture():
+    fixed = {"batch_size": 1, "sequence_length": 128}
+    setup = Setup(WEBGPU, graph_capture=True)
+    ours = _ours("minilm", setup, dims=fixed, adapter="nvidia", graph_capture=True)
+    yield Race("minilm", _rivals("minilm") | {"fusions": ours}, {"usual": SUITE["minilm"].sizes})
+
+
+def cpu():
+    for name, model in SUITE.items():
+        setup = Setup(CPU)
+        entries = _rivals(name, setup) | {"fusions": _ours(name, setup)}
+        yield Race(name, entries, {"usual": model.sizes})
+
+
+def gelu():
+    """Gelu and BiasGelu alone, with the runtime's own two fusions turned off."""
+    setup = Setup(WEBGPU, disabled_optimizers=("GeluFusionL2", "BiasGeluFusion"))
+    entries = {
+        "original": (SUITE["vit14"].fetch(), setup),
+        "fusions": _ours("vit14", setup, only=["GeluFusion", "BiasGeluFusion"]),
+    }
+    yield Race("vit14", entries, {"usual": SUITE["vit14"].sizes}, 20)
+
+
+def passes():
+    """Leave out each pass on the first of these models that it changes."""
+    untried = {*allowlists.LEVEL_1, *allowlists.LEVEL_2}
+    for name in ("minilm", "t5-encoder", "distilgpt2", "dinov2", "smollm"):
+        whole = fusions.optimize(SUITE[name].fetch(), WEBGPU)
+        fired = sorted(untried & whole.report.rewrites.keys())
+        untried -= set(fired)
+        entries = {"fusions": (whole.model, GPU), **{p: _ours(name, skip=[p]) for p in fired}}
+        yield Race(name, entries, {"usual": SUITE[name].sizes})
+
+
+GROUPS = {each.__name__: each for each in (suite, others, capture, cpu, gelu, passes)}

@@ -1,0 +1,70 @@
+"""Time the command beside its peers, and on graphs of growing size."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import onnx
+from peers import PEERS
+from suite import MODELS, result_path
+
+# A child's peak counts the process that it was forked from, so a small one starts it.
+_WATCH = (
+    "import resource, subprocess, sys, time; start = time.perf_counter();"
+    "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
+    "print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
+_LAYER = """a{i} = Add(x{i}, bias)  b{i} = Div(a{i}, root)  c{i} = Erf(b{i})  d{i} = Add(c{i}, one)
+    e{i} = Mul(a{i}, d{i})  f{i} = Mul(e{i}, half)  s{i} = Shape(f{i})  r{i} = Reshape(f{i}, s{i})
+    t{i} = Tanh(r{i})  x{j} = Identity(t{i})
+"""
+
+
+def _measure(*arguments):
+    """Return the wall time and peak memory of a Python command, or None if it fails."""
+    command = [sys.executable, "-c", _WATCH, sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        return None
+    seconds, kilobytes = map(float, done.stdout.split())
+    return {"seconds": seconds, "megabytes": kilobytes * 1024 / 1e6}
+
+
+def _fusions(source, result):
+    return _measure("-m", "fusions", "optimize", source, result, "--ep", "webgpu")
+
+
+def beside_peers(names):
+    """Also leaves each tool's result in the cache, for the other measurements."""
+    peers = Path(__file__).with_name("peers.py")
+    for name in names:
+        source, tools = MODELS[name].fetch(), {}
+        source.read_bytes()  # No tool pays for a cold disk.
+        result_path(name, "").parent.mkdir(parents=True, exist_ok=True)
+        for tool in ("fusions", *PEERS):
+            result = result_path(name, tool)
+            result.unlink(missing_ok=True)
+            os.sync()
+            hints = MODELS[name].transformers
+            ours = tool == "fusions"
+            tools[tool] = (
+                _fusions(source, result) if ours else _measure(peers, tool, source, result, *hints)
+            )
+        yield {"model": name, "megabytes": source.stat().st_size / 1e6, "tools": tools}
+
+
+def scaling():
+    for nodes in (20_000, 200_000):
+        layers = nodes // 10
+        body = "".join(_LAYER.format(i=i, j=i + 1) for i in range(layers))
+        model = onnx.parser.parse_model(
+            f"""<ir_version: 10, opset_import: ["" : 18]>
+            g (float[N,4] x0) => (float[N,4] x{layers})
+            <float[4] bias = {{1, 2, 3, 4}}, float root = {{1.4142135}}, float one = {{1}},
+             float half = {{0.5}}> {{ {body} }}"""
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            onnx.save(model, path := Path(folder, "model.onnx"))
+            yield {"nodes": nodes, **_fusions(path, path)}
