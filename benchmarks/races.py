@@ -84,7 +84,8 @@ def passes():
         fired = sorted(untried & whole.report.rewrites.keys())
         untried -= set(fired)
         entries = {"fusions": (whole.model, GPU), **{p: _ours(name, skip=[p]) for p in fired}}
-        yield Race(name, entries, {"usual": SUITE[name].sizes})
+        entries["nothing"] = _ours(name)  # The same model again, which shows the noise.
+        yield Race(name, entries, {"usual": SUITE[name].sizes}, 60)
 
 
 GROUPS = {each.__name__: each for each in (suite, others, capture, cpu, gelu, passes)}

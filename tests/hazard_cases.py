@@ -27,7 +27,11 @@ _NARROW = f"{_X}, float[2,1,16] u, float[16] g"
 CASES = {
     "flash-long-query": Case(_graph(_LONG, f"y = {_MHA}> (x, x, x)")),
     "qk-output-under-capture": Case(
-        f'g ({_LONG}) => (float[1,40,16] y) <float[1,2,40,40] qk> {{ y, "", "", qk = {_MHA}> (x, x, x) }}'
+        f"""g ({_LONG}) => (float[1,40,16] y) <float[1,2,40,40] qk>
+        {{ y, "", "", qk = {_MHA}> (x, x, x) }}"""
+    ),
+    "oversized-tensor": Case(
+        _graph("float[34,1024,1024] x, float[1024] g", f"y = {_SKIP}(x, x, g)")
     ),
     "key-padding-mask": Case(_graph(f"{_X}, int32[2,4] mask", f'y = {_MHA}> (x, x, x, "", mask)')),
     "packed-qkv": Case(_graph("float[2,4,2,3,8] x", f"y = {_MHA}> (x)")),
@@ -83,7 +87,8 @@ CASES = {
     "slice-axes-out-of-order": Case(
         _graph(
             _X,
-            "a = Constant <value = int64[3] {2,1,0}> () e = Constant <value = int64[3] {8,3,1}> () z = Sub(a, a) y = Slice(x, z, e, a)",
+            "a = Constant <value = int64[3] {2,1,0}> () e = Constant <value = int64[3] {8,3,1}> ()"
+            " z = Sub(a, a) y = Slice(x, z, e, a)",
         )
     ),
     "skip-statistics": Case(_graph(f"{_X}, float[16] g", f"y, m, d = {_SKIP}(x, x, g)", "y, m, d")),
@@ -91,7 +96,8 @@ CASES = {
         _graph(_TABLES, "y = RotaryEmbedding(x, c, s)"),
         _graph(
             _TABLES,
-            "d = Concat <axis = 0> (c, c) t = Concat <axis = 0> (s, s) y = RotaryEmbedding(x, d, t)",
+            "d = Concat <axis = 0> (c, c) t = Concat <axis = 0> (s, s)"
+            " y = RotaryEmbedding(x, d, t)",
         ),
         opset=23,
     ),
@@ -110,7 +116,8 @@ CASES = {
     "group-index": Case(
         _graph(
             "float[2,32] x, uint8[4,2,8] Wq, float[8] Wpos, int32[32] Wg",
-            'y = com.microsoft.MatMulNBits <K = 32, N = 4, bits = 4, block_size = 16> (x, Wq, Wpos, "", Wg)',
+            "y = com.microsoft.MatMulNBits <K = 32, N = 4, bits = 4, block_size = 16>"
+            ' (x, Wq, Wpos, "", Wg)',
         )
     ),
 }

@@ -94,32 +94,59 @@ class Grower:
                 self.constant(pick(rng, [1, 1, 2])),
             )
 
-        return pick(rng, [
-            reshape,
-            reshape,
-            count,
-            self.size_formula,
-            lambda: self.add("Transpose", name, perm=rng.permutation(value.ndim).tolist()),
-            lambda: self.add("Transpose", name, perm=rng.permutation(value.ndim).tolist()),
-            lambda: self.add("Unsqueeze", name, self.constant([axis])),
-            lambda: self.add("Squeeze", name, self.constant([axis])),
-            lambda: self.add("Flatten", name, axis=axis),
-            lambda: self.add("Slice", name, bound(), bound(), self.constant([axis]), self.constant([pick(rng, [1, 1, 1, 2, -1])])),
-            lambda: self.add("Gather", name, self.constant(pick(rng, [0, -1, [0], [1, 0]])), axis=axis),
-            lambda: self.add("Gather", self.constant(np.arange(60) / 7, np.float32), name),
-            lambda: self.add("Concat", name, pick(rng, [name, other]), axis=axis),
-            lambda: self.add("Expand", name, self.add("Shape", other)),
-            lambda: self.add("Cast", name, to=pick(rng, [1, 6, 7, 9])),
-            lambda: self.add("Shape", name),
-            lambda: self.add("ConstantOfShape", self.add("Shape", name), value=numpy_helper.from_array(np.ones(1, value.dtype))),
-            lambda: self.add(pick(rng, ["Add", "Sub", "Mul", "Min", "Max"]), name, pick(rng, [number, other])),
-            lambda: self.add(pick(rng, ["Less", "Equal", "GreaterOrEqual"]), name, pick(rng, [number, other])),
-            lambda: self.add(pick(rng, ["Or", "And", "Xor"]), name, other),
-            lambda: self.add(pick(rng, ["Neg", "Abs", "Not", "Sign"]), name),
-            lambda: self.add("Where", name, other, other if rng.random() < 0.3 else self.constant(2, self.values[other].dtype)),
-            lambda: self.add("CumSum", name, self.constant(axis)),
-            lambda: self.add("ReduceSum", name, self.constant([axis]), keepdims=int(rng.integers(2))),
-        ])()  # fmt: skip
+        return pick(
+            rng,
+            [
+                reshape,
+                reshape,
+                count,
+                self.size_formula,
+                lambda: self.add("Transpose", name, perm=rng.permutation(value.ndim).tolist()),
+                lambda: self.add("Transpose", name, perm=rng.permutation(value.ndim).tolist()),
+                lambda: self.add("Unsqueeze", name, self.constant([axis])),
+                lambda: self.add("Squeeze", name, self.constant([axis])),
+                lambda: self.add("Flatten", name, axis=axis),
+                lambda: self.add(
+                    "Slice",
+                    name,
+                    bound(),
+                    bound(),
+                    self.constant([axis]),
+                    self.constant([pick(rng, [1, 1, 1, 2, -1])]),
+                ),
+                lambda: self.add(
+                    "Gather", name, self.constant(pick(rng, [0, -1, [0], [1, 0]])), axis=axis
+                ),
+                lambda: self.add("Gather", self.constant(np.arange(60) / 7, np.float32), name),
+                lambda: self.add("Concat", name, pick(rng, [name, other]), axis=axis),
+                lambda: self.add("Expand", name, self.add("Shape", other)),
+                lambda: self.add("Cast", name, to=pick(rng, [1, 6, 7, 9])),
+                lambda: self.add("Shape", name),
+                lambda: self.add(
+                    "ConstantOfShape",
+                    self.add("Shape", name),
+                    value=numpy_helper.from_array(np.ones(1, value.dtype)),
+                ),
+                lambda: self.add(
+                    pick(rng, ["Add", "Sub", "Mul", "Min", "Max"]), name, pick(rng, [number, other])
+                ),
+                lambda: self.add(
+                    pick(rng, ["Less", "Equal", "GreaterOrEqual"]), name, pick(rng, [number, other])
+                ),
+                lambda: self.add(pick(rng, ["Or", "And", "Xor"]), name, other),
+                lambda: self.add(pick(rng, ["Neg", "Abs", "Not", "Sign"]), name),
+                lambda: self.add(
+                    "Where",
+                    name,
+                    other,
+                    other if rng.random() < 0.3 else self.constant(2, self.values[other].dtype),
+                ),
+                lambda: self.add("CumSum", name, self.constant(axis)),
+                lambda: self.add(
+                    "ReduceSum", name, self.constant([axis]), keepdims=int(rng.integers(2))
+                ),
+            ],
+        )()
 
 
 def random_graph(rng, execute):

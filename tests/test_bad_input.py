@@ -43,7 +43,8 @@ def fails(tmp_path, capsys, monkeypatch):
 def nested(depth):
     body = "y0 = Neg(x)"
     for level in range(depth):
-        body = f"y{level + 1} = If <then_branch = t () => (y{level}) {{ {body} }}, else_branch = e () => (n) {{ n = Neg(x) }}> (c)"
+        body = f"""y{level + 1} = If <then_branch = t () => (y{level}) {{ {body} }},
+            else_branch = e () => (n) {{ n = Neg(x) }}> (c)"""
     return parse(f"g (float x, bool c) => (y{depth}) {{ {body} }}").SerializeToString()
 
 
@@ -52,7 +53,8 @@ def doubling(depth, last="Neg(x)"):
     calls = [
         f"{head} F{i} (x) => (y) {{ a = f.F{i + 1}(x)  y = f.F{i + 1}(a) }}" for i in range(depth)
     ]
-    main = '<ir_version: 10, opset_import: ["" : 17, "f" : 1]> g (float x) => (float y) { y = f.F0(x) }'
+    main = """<ir_version: 10, opset_import: ["" : 17, "f" : 1]>
+        g (float x) => (float y) { y = f.F0(x) }"""
     return parse(
         " ".join([main, *calls, f"{head} F{depth} (x) => (y) {{ y = {last} }}"])
     ).SerializeToString()
@@ -179,7 +181,8 @@ import itertools, os, sys
 from fusions import cli
 sign, n, count = int(sys.argv.pop()), int(sys.argv.pop()), itertools.count()
 def hook(event, args):
-    if event in ("open", "os.rename", "os.remove") and ".fusions-" in str(args[0]) and next(count) == n:
+    ours = event in ("open", "os.rename", "os.remove") and ".fusions-" in str(args[0])
+    if ours and next(count) == n:
         os.kill(os.getpid(), sign)
 sys.addaudithook(hook)
 cli.main()

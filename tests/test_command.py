@@ -85,7 +85,8 @@ def test_an_export_folder(tmp_path, child):
 
 def test_fixed_sizes_reach_formulas_and_outputs():
     model = parse(
-        'g (float[B,new] x, float[B,old] c, float[B,"old + new"] m) => (float[B,n] y) { j = Concat <axis = 1> (c, x)  y = Add(j, m) }'
+        """g (float[B,new] x, float[B,old] c, float[B,"old + new"] m) => (float[B,n] y)
+        { j = Concat <axis = 1> (c, x)  y = Add(j, m) }"""
     )
     graph = fusions.optimize(model, dims={"old": 5}, input_shapes={"x": [2, 3]}).model.graph
     shapes = [

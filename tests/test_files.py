@@ -24,7 +24,8 @@ NEGATE = "g (float[N] x) => (float[N] y) { y = Neg(x) }"
 def unusual():
     """A model that holds everything which a careless tool drops."""
     model = parse(
-        """<ir_version: 10, opset_import: ["" : 17, "ai.onnx.ml" : 3, "my" : 1], producer_name: "me",
+        """<ir_version: 10, opset_import: ["" : 17, "ai.onnx.ml" : 3, "my" : 1],
+        producer_name: "me",
            doc_string: "Ünïcode", metadata_props: ["licence" : "ours"]>
         g (float[N,512] x, bool c, float[512] Wd, seq(float[N]) many, optional(float[N]) maybe)
           => (float[N,512] y, seq(map(int64, float)) scores, float[N,512] other) {
@@ -99,7 +100,8 @@ def test_a_newer_opset_is_left_alone():
 
 
 def test_unsorted_nodes_and_text_files(tmp_path, child):
-    text = '<ir_version: 8, opset_import: ["" : 17]> g (float[N] x) => (float[N] y) { y = Mul(x, s)  s = Sigmoid(x) }'
+    text = """<ir_version: 8, opset_import: ["" : 17]>
+        g (float[N] x) => (float[N] y) { y = Mul(x, s)  s = Sigmoid(x) }"""
     (tmp_path / "m.onnxtxt").write_text(text.replace("{", "{\r\n"), encoding="utf-8-sig")
     fusions.optimize(tmp_path / "m.onnxtxt", "cpu").save(tmp_path / "out.onnxtxt")
     result = onnx.parser.parse_model((tmp_path / "out.onnxtxt").read_text())
@@ -209,7 +211,8 @@ def test_a_5_gb_model_takes_under_400_mb(tmp_path):
     (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
     script = (
         "import fusions, sys; r = fusions.optimize(sys.argv[1], 'webgpu'); r.save(sys.argv[2]);"
-        "print(r.report.after.ops['Split'], open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+        "print(r.report.after.ops['Split'],"
+        " open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     result = tmp_path / "out" / "m.onnx"
     splits, peak = subprocess.check_output(

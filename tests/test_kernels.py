@@ -26,7 +26,11 @@ DOCUMENT = """## Operators implemented by CUDAExecutionProvider
 |**Operator Domain:** *com.microsoft*||||
 |Gelu|*in* X:**T**|1+|**T** = tensor(float)|
 """
-WEB_DOCUMENT = "| Operator | Opset |\n|---|---|\n| Abs | ai.onnx(6-12,13+) | |\n| Gelu | ai.onnx(20+); com.microsoft(1+) | |\n"
+WEB_DOCUMENT = """| Operator | Opset |
+|---|---|
+| Abs | ai.onnx(6-12,13+) | |
+| Gelu | ai.onnx(20+); com.microsoft(1+) | |
+"""
 
 
 def causes(text, opset=17, ep="webgpu", **options):
@@ -101,9 +105,11 @@ def test_int64_placement_is_the_runtimes(int64, webgpu, tmp_path):
 
 def test_each_fallback_has_its_cause():
     found = causes(
-        """g (float[N,4] x, int64[N] i, double[N] d, float[1,N,8] t, float[8,24] w, float[24] b, int32[1] m)
+        """g (float[N,4] x, int64[N] i, double[N] d, float[1,N,8] t,
+        float[8,24] w, float[24] b, int32[1] m)
         => (a, e, f, g, h, j) <int64 z = {0}> { a = IsNaN(x)  e = Sin(x)  f = Neg(d)  g = Add(i, i)
-        h = com.microsoft.Attention <num_heads = 2> (t, w, b, m)  s = Shape(x)  j = Gather(s, z) }""",
+        h = com.microsoft.Attention <num_heads = 2> (t, w, b, m)
+        s = Shape(x)  j = Gather(s, z) }""",
         opset=22,
     )
     assert {op: cause for op, (cause, _) in found.items()} == {

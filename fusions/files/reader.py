@@ -14,13 +14,13 @@ from fusions.files import framing, gaps
 from fusions.files.slots import stand_in, tensor_slots
 from fusions.files.storage import storage
 from fusions.files.structure import check_arguments, put_in_order
+from fusions.files.text import TEXT_FORMATS
 from fusions.weights import Source, Stored, Tensor, dims
 
 _IN_MODEL_FILE = "<model file>"
 _RAW_DATA = 9
 # Packed fields whose encoding is the same as raw data's, by the element type that uses them.
 _RAW_LIKE: dict[int, int] = {onnx.TensorProto.FLOAT: 4, onnx.TensorProto.DOUBLE: 10}
-TEXT_FORMATS = {".onnxtxt": "onnxtxt", ".onnxtext": "onnxtxt", ".textproto": "textproto"}
 
 
 def load(path: str | os.PathLike[str]) -> ir.Model:
@@ -63,7 +63,7 @@ def bind_weights(model: ir.Model, path: Path | None) -> None:
 def _parse(path: Path) -> onnx.ModelProto:
     try:
         if text := TEXT_FORMATS.get(path.suffix):
-            return onnx.load_model_from_string(path.read_text("utf-8-sig"), text)
+            return text.read(path.read_text("utf-8-sig"))
         with path.open("rb") as stream:
             _reject_impostors(stream.read(256))
             pieces = framing.edit_tensors(stream, _leave_on_disk)

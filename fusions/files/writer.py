@@ -9,15 +9,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from fusions import weights
 from fusions.errors import WriteError
 from fusions.files import atomic, framing, gaps
-from fusions.files.reader import TEXT_FORMATS
 from fusions.files.slots import stand_in, tensor_slots
 from fusions.files.storage import storage
+from fusions.files.text import TEXT_FORMATS
 from fusions.weights import Source, Stored, Tensor
 
 PROTOBUF_LIMIT = 2**31 - 1
@@ -35,7 +34,7 @@ def save(model: ir.Model, path: str | os.PathLike[str], *, external_data: bool =
     path = Path(path)
     if text := TEXT_FORMATS.get(path.suffix):
         with atomic.replacing(path) as file:
-            onnx.save_model(gaps.to_proto(model), file, text)
+            file.write(text.write(gaps.to_proto(model)).encode())
         return
     origin = storage(model)
     in_place = path.resolve() == origin.model

@@ -32,6 +32,8 @@ class Hazard:
 
 HAZARDS: list[Hazard] = []
 FLASH_QUERIES = 32
+BINDING_BYTES = 128 << 20
+"""The largest buffer that every WebGPU adapter can bind."""
 
 _MHA, _GQA, _PACKED = "MultiHeadAttention", "GroupQueryAttention", "Attention"
 _SKIP_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
@@ -75,6 +77,14 @@ def _flash_long_query(site: Site, target: Target) -> bool:
         return False
     query = site.fact(0)
     return not (query and query.shape and site.sizes.at_most(query.shape[1], FLASH_QUERIES - 1))
+
+
+@_hazard({WEBGPU}, "onnx.Softmax", *_SKIP_NORMS, silent=True)
+def _oversized_tensor(site: Site, target: Target) -> bool:
+    """A tensor over 128 MiB gives wrong values on adapters that cannot bind it whole."""
+    given = site.fact(0)
+    fewest = math.prod(max(site.sizes.bounds(dim)[0], 1) for dim in site.shape())
+    return bool(given and given.dtype and fewest * given.dtype.itemsize > BINDING_BYTES)
 
 
 @_hazard({WEBGPU}, _MHA, silent=False)

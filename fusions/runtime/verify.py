@@ -15,7 +15,7 @@ import onnx_ir as ir
 from fusions import files, interop
 from fusions.analysis.operators import RANDOM
 from fusions.errors import RunError
-from fusions.files.reader import TEXT_FORMATS
+from fusions.files.text import TEXT_FORMATS
 from fusions.graph import Type, operand, walk
 from fusions.interop import ModelLike
 from fusions.providers.names import CPU, JS, short
@@ -107,22 +107,24 @@ class Verifier(contextlib.ExitStack):
         except RunError as failure:
             return Verdict(False, f"The second model does not load on {where}: {failure}.")
         judged = [self._judge(*pair, self._tolerance) for pair in zip(self._wanted, outcomes)]
-        noise = (
-            self._noise() if any(0 < error < math.inf and fault for error, fault in judged) else 0
-        )
-        if noise > _NOISIEST:
-            raise RunError(
-                f"nothing was verified: run on {where}, the original itself is off by {noise:.2g}"
-            )
-        for feed, (error, fault) in zip(self._feeds, judged):
+        in_doubt = any(0 < error < math.inf and fault for error, fault in judged)
+        noises = self._noises() if in_doubt else [0.0] * len(judged)
+        usable = [index for index, each in enumerate(noises) if each <= _NOISIEST]
+        if not usable:
+            itself = f"the original itself is off by {min(noises):.2g}"
+            raise RunError(f"nothing was verified: run on {where}, {itself}")
+        noise = max(noises[index] for index in usable)
+        for feed, (error, fault) in ((self._feeds[index], judged[index]) for index in usable):
             if fault and not 0 < error <= _NOISE_MARGIN * noise:
                 shapes = (f"{name}{list(np.shape(feed[name]))}" for name in list(feed)[:4])
                 return Verdict(False, f"On {where}, with {', '.join(shapes)}, {fault}.", error)
-        worst = max(error for error, _ in judged)
-        summary = f"Verified on {where} with {len(outcomes)} sets of inputs"
+        worst = max(judged[index][0] for index in usable)
+        summary = f"Verified on {where} with {len(usable)} sets of inputs"
         summary += f"; the largest relative error is {worst:.1e}."
         if noise:
             summary += f" The original itself is off by {noise:.1e} there."
+        if unusable := len(judged) - len(usable):
+            summary += f" Not compared: {unusable} more, on which the original is wrong there."
         if self._random:
             summary += f" Random outputs were not compared: {', '.join(sorted(self._random))}."
         return Verdict(True, summary, worst)
@@ -195,8 +197,8 @@ class Verifier(contextlib.ExitStack):
             worst = max(worst, error)
         return worst, None
 
-    def _noise(self) -> float:
-        """Return how far the original, run as the other model is, is from its own reference.
+    def _noises(self) -> list[float]:
+        """Return for each feed how far the original, run as the other is, is from its reference.
 
         Rounding moves a quantized model by whole steps, however it is run.
         """
@@ -204,8 +206,8 @@ class Verifier(contextlib.ExitStack):
         try:
             outcomes = self._child(session.run, self._original, setup, self._feeds)
         except RunError:
-            return 0.0
-        return max(self._judge(*pair, math.inf)[0] for pair in zip(self._wanted, outcomes))
+            return [0.0] * len(self._feeds)
+        return [self._judge(*pair, math.inf)[0] for pair in zip(self._wanted, outcomes)]
 
 
 def _narrow_inputs(model: ir.Model, other: ir.Model) -> None:

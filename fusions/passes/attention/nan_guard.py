@@ -3,7 +3,7 @@ import math
 import onnx_ir as ir
 
 from fusions.analysis import dims
-from fusions.analysis.operators import ELEMENTWISE, RESHAPES
+from fusions.analysis.operators import ELEMENTWISE, RESHAPES, SELECTIONS
 from fusions.analysis.ranges import Range, Ranges
 from fusions.analysis.views import view_chain
 from fusions.graph import Type, kind, operands, producer, scalar
@@ -37,6 +37,10 @@ def nan_guard_removal(m: Match) -> Replacement:
     scale = math.prod(max(1, m.need(each, "the scale is not a number")) for each in factors)
     masks = [step for step in steps if kind(step[0]) in ("Add", "Sub", "Where", "Max")]
     others = [operands(n)[(3 if kind(n) == "Where" else 1) - index] for n, index in masks]
+    m.require(
+        all(m.dtype(each) != Type.FLOAT16 or _is_mild_or_infinite(m, each) for each in others),
+        "a finite fp16 mask may overflow with the scores, so only they tell which rows are NaN",
+    )
     reaches = [scale * max(map(abs, m.ranges()(each) or (math.inf,))) for each in others]
     limit = -lowest(m.dtype(m[scores])) * (1 + 1e-9)
     if sum(reaches) <= limit:
@@ -60,6 +64,17 @@ def nan_guard_removal(m: Match) -> Replacement:
     safe = m.copy(m.node(softmax), m.cast(m.op.Add(raw, mask), m.dtype(m[scores])))
     dtype = m.dtype(m.output)
     return m.op.Mul(m.cast(safe, dtype), m.cast(alive, dtype))
+
+
+def _is_mild_or_infinite(m: Match, mask: ir.Value, depth: int = 8) -> bool:
+    half = lowest(Type.FLOAT16) / 2
+    if m.ranges().within(mask, half, -half) or m.ranges().within(mask, -math.inf, -math.inf):
+        return True
+    node = producer(mask, "Where", "Cast", *SELECTIONS) if depth else None
+    if node is None:
+        return False
+    sources = operands(node)[1:] if kind(node) == "Where" else operands(node)[:1]
+    return all(_is_mild_or_infinite(m, each, depth - 1) for each in sources)
 
 
 def _first_key_is_visible(m: Match, mask: ir.Value) -> bool:

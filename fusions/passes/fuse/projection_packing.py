@@ -6,12 +6,11 @@ import onnx_ir as ir
 from fusions.graph import Array, array, kind, operands, sole_reader, uses
 from fusions.passes.operands import is_row
 from fusions.passes.projections import PROJECTIONS, Projection, packed
+from fusions.providers.hazards import BINDING_BYTES
 from fusions.rewrite import Match, Replacement, Stage, any_op, rule
 
 FEWEST, MOST = 3, 4
 """With two, the Split costs as much as the product that it saves."""
-MAX_BYTES = 128 << 20
-"""The largest buffer that every WebGPU adapter can bind."""
 
 
 @rule(any_op(*PROJECTIONS), stage=Stage.PACK)
@@ -27,7 +26,8 @@ def projection_packing(m: Match) -> Replacement:
     parts = [own, *(each for each in others if each and each.format == own.format)][:MOST]
     if len(parts) < FEWEST:
         return None
-    m.require(sum(part.tensors[0].nbytes for part in parts) <= MAX_BYTES, "it would be too large")
+    size = sum(part.tensors[0].nbytes for part in parts)
+    m.require(size <= BINDING_BYTES, "its weights would be too large for some adapters")
     m.include(*(part.node for part in parts))
     ends, biases = zip(*(_with_bias(m, part) for part in parts))
     whole = packed(m, parts).build(m, m.input())
