@@ -14,7 +14,7 @@ from fusions.files import framing, gaps
 from fusions.files.slots import stand_in, tensor_slots
 from fusions.files.storage import storage
 from fusions.files.structure import check_arguments, put_in_order
-from fusions.files.text import TEXT_FORMATS
+from fusions.files.text import text_format_of
 from fusions.weights import Source, Stored, Tensor, dims
 
 _IN_MODEL_FILE = "<model file>"
@@ -62,7 +62,7 @@ def bind_weights(model: ir.Model, path: Path | None) -> None:
 
 def _parse(path: Path) -> onnx.ModelProto:
     try:
-        if text := TEXT_FORMATS.get(path.suffix):
+        if text := text_format_of(path):
             return text.read(path.read_text("utf-8-sig"))
         with path.open("rb") as stream:
             _reject_impostors(stream.read(256))

@@ -16,7 +16,7 @@ from fusions.errors import WriteError
 from fusions.files import atomic, framing, gaps
 from fusions.files.slots import stand_in, tensor_slots
 from fusions.files.storage import storage
-from fusions.files.text import TEXT_FORMATS
+from fusions.files.text import text_format_of
 from fusions.weights import Source, Stored, Tensor
 
 PROTOBUF_LIMIT = 2**31 - 1
@@ -32,7 +32,7 @@ def save(model: ir.Model, path: str | os.PathLike[str], *, external_data: bool =
     Weights go to a file beside it if they came from one, if asked, or if 2 GB forces it.
     """
     path = Path(path)
-    if text := TEXT_FORMATS.get(path.suffix):
+    if text := text_format_of(path):
         with atomic.replacing(path) as file:
             file.write(text.write(gaps.to_proto(model)).encode())
         return

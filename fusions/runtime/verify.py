@@ -15,7 +15,7 @@ import onnx_ir as ir
 from fusions import files, interop
 from fusions.analysis.operators import RANDOM
 from fusions.errors import RunError
-from fusions.files.text import TEXT_FORMATS
+from fusions.files.text import text_format_of
 from fusions.graph import Type, operand, walk
 from fusions.interop import ModelLike
 from fusions.providers.names import CPU, JS, short
@@ -132,7 +132,7 @@ class Verifier(contextlib.ExitStack):
     def _as_file(self, model: ModelLike, name: str) -> Path:
         """The runtime reads only binary files, and follows no links to data files."""
         path = Path(model) if isinstance(model, str | os.PathLike) else None
-        if path and path.is_file() and not path.is_symlink() and path.suffix not in TEXT_FORMATS:
+        if path and path.is_file() and not path.is_symlink() and not text_format_of(path):
             return path
         files.save(interop.to_ir(model), self._folder / f"{name}.onnx")
         return self._folder / f"{name}.onnx"

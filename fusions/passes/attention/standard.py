@@ -25,7 +25,10 @@ def standard_attention_lowering(m: Match) -> Replacement:
     m.require(not operand(node, 6) and not any(map(is_used, node.outputs[3:])), "it is not plain")
     m.require(dtype in (Type.FLOAT, Type.FLOAT16), "it is neither fp32 nor fp16")
     query, key, value = (m.input(index) for index in range(3))
-    flat = len(m.shape(query)) == 3
+    ranks = {len(m.shape(each)) for each in (query, key, value)}
+    caches = {len(m.shape(each)) for each in node.inputs[4:6] if each is not None}
+    m.require(ranks in ({3}, {4}) and caches <= {4}, "its inputs have ranks that it does not take")
+    flat = ranks == {3}
     if flat:
         query = split_heads(m, query, m.need(attribute(node, "q_num_heads"), "it has no heads"))
         groups = m.need(attribute(node, "kv_num_heads"), "it has no heads")
