@@ -58,4 +58,5 @@ LEVEL_2: dict[str, set[str] | None] = {
     "ChannelOrderFolding": {CPU, WEBGPU, JS},
     "ProjectionPacking": {WEBGPU, JS},
     "UploadGathering": {WEBGPU, JS},
+    "CapturedOutputCopying": {WEBGPU, JS},
 }

@@ -30,6 +30,21 @@ CASES = {
         f"""g ({_LONG}) => (float[1,40,16] y) <float[1,2,40,40] qk>
         {{ y, "", "", qk = {_MHA}> (x, x, x) }}"""
     ),
+    "odd-heads-under-capture": Case(
+        _graph("float[1,4,12] x", f"y = {_MHA}> (x, x, x)", "float[1,4,12] y")
+    ),
+    "output-view-under-capture": Case(_graph(_X, "n = Neg(x) y = Flatten(n)", "float[2,64] y")),
+    "idle-reduction-under-capture": Case(
+        _graph(_X, "r = ReduceSum <noop_with_empty_axes = 1> (x) y = Neg(r)", "float[2,4,16] y")
+    ),
+    "control-flow-under-capture": Case(
+        _graph(
+            f"{_X}, bool c",
+            "y = If <then_branch = t () => (a) { a = Neg(x) },"
+            " else_branch = e () => (b) { b = Abs(x) }> (c)",
+            "float[2,4,16] y",
+        )
+    ),
     "oversized-tensor": Case(
         _graph("float[34,1024,1024] x, float[1024] g", f"y = {_SKIP}(x, x, g)")
     ),

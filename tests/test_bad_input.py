@@ -177,8 +177,9 @@ def test_a_full_disk(flags, fails, tmp_path, monkeypatch):
 
 # Sends itself a signal just before the n-th time that it creates, renames or removes a file.
 _INTERRUPTED = """
-import itertools, os, sys
+import itertools, os, signal, sys
 from fusions import cli
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 sign, n, count = int(sys.argv.pop()), int(sys.argv.pop()), itertools.count()
 def hook(event, args):
     ours = event in ("open", "os.rename", "os.remove") and ".fusions-" in str(args[0])

@@ -107,6 +107,7 @@ def test_golden_on_webgpu(case, webgpu, tmp_path):
     result, _ = optimized(model, flags, tmp_path)
     setup = {
         "enable_int64": "--enable-int64" in flags,
+        "graph_capture": "--graph-capture" in flags,
         "cpu_fallback": "--no-cpu-fallback" not in flags,
     }
     assert_same(webgpu, narrowed(model, result), result, names.WEBGPU, **setup)

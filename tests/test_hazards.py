@@ -26,14 +26,14 @@ def test_explain_reports_it(hazard):
 def test_webgpu_still_has_it(hazard, webgpu):
     case = CASES[hazard.name]
     model = parse(case.text, case.opset)
-    feeds = feeds_for(model)[:1] * 2
+    feeds, capture = feeds_for(model)[:2], "capture" in hazard.name
     if not hazard.silent:
         with pytest.raises(RunError):
-            run(webgpu, model, feeds, WEBGPU, graph_capture="capture" in hazard.name)
+            run(webgpu, model, feeds, WEBGPU, graph_capture=capture)
         return
     wanted, got = (
         run(webgpu, parse(case.truth or case.text, case.opset), feeds),
-        run(webgpu, model, feeds, WEBGPU),
+        run(webgpu, model, feeds, WEBGPU, graph_capture=capture),
     )
     with pytest.raises(AssertionError):
         assert_close(wanted, got, 1e-3)

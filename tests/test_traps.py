@@ -12,6 +12,7 @@ from onnx.backend.test.case import node as node_cases
 from traps import check
 
 import fusions
+from fusions.analysis.operators import RANDOM
 from fusions.errors import RunError
 
 TRAPS = sorted((Path(__file__).parent / "traps" / "cases").glob("*.onnxtxt"))
@@ -26,11 +27,16 @@ def test_trap(case, ep, tmp_path):
 
 def holds(child, name, model, feed, ep):
     """Check one model. Return False if the runtime cannot give the original's values to compare."""
+    draws = [node for node in model.graph.node if node.op_type in RANDOM]
+    for node in (node for node in draws if "seed" not in [each.name for each in node.attribute]):
+        if node.op_type != "Dropout" or len(node.input) == 3:
+            seed = 1 if node.op_type == "Dropout" else 1.0
+            node.attribute.append(onnx.helper.make_attribute("seed", seed))
     result = fusions.optimize(model, ep).model
     assert not fusions.optimize(result, ep).report.rewrites, f"{name}: a second run changes it"
     try:
         first, second = run(child, model, [feed, feed])
-        assert_close([first], [second])
+        assert_close([first], run(child, model, [feed]) if draws else [second])
     except (RunError, AssertionError):
         return False
     try:

@@ -10,8 +10,10 @@ from collections.abc import Callable, Collection
 
 import onnx_ir as ir
 
+from fusions.analysis.dims import Dim
 from fusions.analysis.fact import Site, Unknowable
 from fusions.analysis.facts import Facts
+from fusions.analysis.operators import REDUCTIONS, RESHAPES
 from fusions.graph import MICROSOFT, result
 from fusions.providers.names import CPU, JS, WEBGPU
 from fusions.providers.target import Target
@@ -69,6 +71,16 @@ def _hazard(providers: Collection[str], *ops: str, silent: bool) -> Callable[[Co
     return enter
 
 
+def _has_odd_heads(site: Site) -> bool:
+    width = site.shape()[-1]
+    return isinstance(width, int) and bool(width % (4 * site.attribute("num_heads")))
+
+
+def _result_width(site: Site) -> Dim:
+    values = site.shape(2)
+    return values[1] * values[3] if len(values) == 4 else values[2]
+
+
 @_hazard({WEBGPU}, _MHA, _GQA, _PACKED, silent=True)
 def _flash_long_query(site: Site, target: Target) -> bool:
     """From 32 query tokens up, the flash kernel gives wrong values on adapters other than
@@ -92,6 +104,31 @@ def _qk_output_under_capture(site: Site, target: Target) -> object:
     """The `qk` output, which avoids the flash kernel, fails under graph capture; name an adapter
     on which the flash kernel is right."""
     return target.graph_capture and result(site.node, 3)
+
+
+@_hazard({WEBGPU}, _MHA, silent=False)
+def _odd_heads_under_capture(site: Site, target: Target) -> object:
+    """Under graph capture, all heads must have one size, which is a multiple of 4."""
+    return target.graph_capture and (_has_odd_heads(site) or _result_width(site) != site.shape()[2])
+
+
+@_hazard({WEBGPU}, *(f"onnx.{op}" for op in (*RESHAPES, "Identity")), silent=True)
+def _output_view_under_capture(site: Site, target: Target) -> bool:
+    """An output that is only a view of another tensor keeps its first values under capture."""
+    return target.graph_capture and site.node.outputs[0].is_graph_output()
+
+
+@_hazard({WEBGPU}, *(f"onnx.{op}" for op in REDUCTIONS), silent=True)
+def _idle_reduction_under_capture(site: Site, target: Target) -> object:
+    """A reduction over no axes keeps its first values under graph capture."""
+    idle = site.attribute("noop_with_empty_axes") and (not site.fact(1) or site.shape(1) == (0,))
+    return target.graph_capture and (idle or site.shape() == ())
+
+
+@_hazard({WEBGPU}, "onnx.If", "onnx.Loop", "onnx.Scan", silent=False)
+def _control_flow_under_capture(site: Site, target: Target) -> bool:
+    """A model with control flow does not load under graph capture."""
+    return target.graph_capture
 
 
 @_hazard({WEBGPU, JS}, _MHA, silent=False)
@@ -121,9 +158,7 @@ def _past_without_present(site: Site, target: Target) -> object:
 @_hazard({WEBGPU}, _MHA, silent=True)
 def _present_of_odd_heads(site: Site, target: Target) -> object:
     """With no past and a head size that is no multiple of 4, the present is wrong."""
-    width = site.shape()[-1]
-    odd = isinstance(width, int) and width % (4 * site.attribute("num_heads"))
-    return odd and result(site.node, 1)
+    return _has_odd_heads(site) and result(site.node, 1)
 
 
 @_hazard({WEBGPU, JS, CPU}, _MHA, _PACKED, silent=False)

@@ -57,8 +57,11 @@ class Builder:
     ) -> ir.Value:
         if isinstance(content, np.ndarray | np.generic | Sequence | int | float):
             default = np.int64 if isinstance(content, Sequence | int) else None
-            with np.errstate(over="ignore"):
-                content = ir.Tensor(np.asarray(content, dtype.numpy() if dtype else default))
+            try:
+                with np.errstate(over="ignore"):
+                    content = ir.Tensor(np.asarray(content, dtype.numpy() if dtype else default))
+            except OverflowError as error:
+                raise Refusal(f"a constant does not fit its type: {error}") from error
         return self.workspace.constant(content, self.graph, f"{self._stem()}/const")
 
     def emit(

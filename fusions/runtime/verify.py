@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import os
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -29,6 +30,7 @@ from fusions.runtime.session import Feed, Setup
 Feeds = Sequence[Mapping[str, Any]]
 
 _NOISE_MARGIN, _NOISIEST = 3, 0.1
+_QUANTIZES = re.compile("Quant|NBits")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +93,7 @@ class Verifier(contextlib.ExitStack):
             model = files.load(self._original)
             _narrow_inputs(model, interop.to_ir(like))
             self._tolerance = tolerance or _coarsest_tolerance(model)
+            self._is_quantized = any(_QUANTIZES.search(n.op_type) for n in walk(model.graph))
             self._feeds, self._wanted = self._run_original(model, feeds)
             self._random = self._random_outputs(model)
             self.push(stack.pop_all())
@@ -109,11 +112,12 @@ class Verifier(contextlib.ExitStack):
         judged = [self._judge(*pair, self._tolerance) for pair in zip(self._wanted, outcomes)]
         in_doubt = any(0 < error < math.inf and fault for error, fault in judged)
         noises = self._noises() if in_doubt else [0.0] * len(judged)
-        usable = [index for index, each in enumerate(noises) if each <= _NOISIEST]
+        most = _NOISIEST if self._is_quantized else self._tolerance or TOLERANCES["float32"]
+        usable = [index for index, each in enumerate(noises) if each <= most]
         if not usable:
             itself = f"the original itself is off by {min(noises):.2g}"
             raise RunError(f"nothing was verified: run on {where}, {itself}")
-        noise = max(noises[index] for index in usable)
+        noise = max(noises[index] for index in usable) if self._is_quantized else 0
         for feed, (error, fault) in ((self._feeds[index], judged[index]) for index in usable):
             if fault and not 0 < error <= _NOISE_MARGIN * noise:
                 shapes = (f"{name}{list(np.shape(feed[name]))}" for name in list(feed)[:4])
