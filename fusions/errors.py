@@ -37,6 +37,11 @@ class RunError(FusionsError):
 
     exit_code = 3
 
+    @classmethod
+    def caused_by(cls, error: Exception) -> "RunError":
+        """Restate one of the runtime's errors on one line."""
+        return cls(" ".join(str(error).split()) or repr(error))
+
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> OptionError:
     """Return the error for a misspelt name, suggesting the nearest choice."""

@@ -114,6 +114,11 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return found
 
 
+def bodies(model: ir.Model) -> list[ir.Graph]:
+    """Return the main graph, and the graph of each local function."""
+    return [model.graph, *(function.graph for function in model.functions.values())]
+
+
 def walk(graph: ir.Graph) -> Iterator[ir.Node]:
     """Yield every node in order, the nodes of a subgraph before the node that holds it."""
     for node in graph:

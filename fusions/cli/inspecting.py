@@ -28,20 +28,12 @@ def explain(
     from fusions import api
     from fusions.report import terminal, text
 
-    with flags.progress(model.name) as progress:
-        report = api.explain(
-            model,
-            ep or (None if kernels else "webgpu"),
-            all_nodes=all_nodes,
-            assign=flags.pairs("--assign", assign, str),
-            dims=flags.pairs("--dim", dim, int),
-            input_shapes=flags.pairs("--input-shape", input_shape, flags.numbers),
-            kernels=kernels,
-            enable_int64=enable_int64,
-            adapter=adapter,
-            graph_capture=graph_capture,
-            progress=progress,
-        )
+    options = flags.by_name(assign, dim, input_shape) | api.Options(
+        kernels=kernels, enable_int64=enable_int64, adapter=adapter, graph_capture=graph_capture
+    )
+    ep = ep or (None if kernels else "webgpu")
+    with flags.progress(model.name) as options["progress"]:
+        report = api.explain(model, ep, all_nodes=all_nodes, **options)
     if as_json:
         print(report.to_json(), end="")
     else:

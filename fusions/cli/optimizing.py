@@ -49,13 +49,10 @@ def optimize(
     from fusions.report import expectations, terminal, text
     from fusions.runtime.feeds import read_feed
 
-    options = api.Options(
+    options = flags.by_name(assign, dim, input_shape) | api.Options(
         level=level,
         only=flags.names(only),
         skip=flags.names(skip),
-        assign=flags.pairs("--assign", assign, str),
-        dims=flags.pairs("--dim", dim, int),
-        input_shapes=flags.pairs("--input-shape", input_shape, flags.numbers),
         kernels=kernels,
         enable_int64=enable_int64,
         adapter=adapter,

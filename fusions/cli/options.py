@@ -4,11 +4,14 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from typer import Option
 
 from fusions.errors import OptionError
+
+if TYPE_CHECKING:
+    from fusions.api import Options
 
 T = TypeVar("T")
 Repeated = list[str] | None
@@ -46,7 +49,16 @@ def pairs(flag: str, given: Repeated, parse: Callable[[str], T]) -> dict[str, T]
     return found
 
 
-def numbers(text: str) -> list[int]:
+def by_name(assign: Repeated, dim: Repeated, input_shape: Repeated) -> "Options":
+    """Parse the flags that say something of a named node, dimension or input."""
+    return {
+        "assign": pairs("--assign", assign, str),
+        "dims": pairs("--dim", dim, int),
+        "input_shapes": pairs("--input-shape", input_shape, _numbers),
+    }
+
+
+def _numbers(text: str) -> list[int]:
     return [int(each) for each in text.split(",") if each]
 
 

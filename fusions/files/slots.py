@@ -5,7 +5,7 @@ from functools import partial
 
 import onnx_ir as ir
 
-from fusions.graph import graphs
+from fusions.graph import bodies, graphs
 from fusions.weights import Tensor
 
 Slot = tuple[Tensor, Callable[[Tensor], None]]
@@ -13,7 +13,7 @@ Slot = tuple[Tensor, Callable[[Tensor], None]]
 
 def tensor_slots(model: ir.Model) -> Iterator[Slot]:
     """Yield each tensor with a function that puts another in its place."""
-    for top in (model.graph, *(function.graph for function in model.functions.values())):
+    for top in bodies(model):
         for graph in graphs(top):
             for value in graph.initializers.values():
                 if value.const_value is not None:

@@ -4,12 +4,12 @@ import onnx_ir as ir
 
 from fusions.analysis.schemas import signature_of
 from fusions.errors import ModelError
-from fusions.graph import label, subgraphs, walk
+from fusions.graph import bodies, label, subgraphs, walk
 
 
 def put_in_order(model: ir.Model) -> None:
     """Sort the nodes if they need it. Raise on a cycle or a value that nothing defines."""
-    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+    for graph in bodies(model):
         if _first_fault(graph, set()) is None:
             continue
         try:
@@ -22,10 +22,9 @@ def put_in_order(model: ir.Model) -> None:
 
 def check_arguments(model: ir.Model) -> None:
     """Raise if a node is malformed, or lacks something that its standard operator requires."""
-    bodies = (model.graph, *(function.graph for function in model.functions.values()))
-    if any(isinstance(name, bytes) for body in bodies for name in body.opset_imports):
+    if any(isinstance(name, bytes) for body in bodies(model) for name in body.opset_imports):
         raise ModelError("an opset has a name that is not UTF-8")
-    for node in (node for body in bodies for node in walk(body)):
+    for node in (node for body in bodies(model) for node in walk(body)):
         texts = (node.name, node.op_type, node.domain, *(value.name for value in node.outputs))
         if any(isinstance(text, bytes) for text in texts):  # Protobuf's sign of a bad string.
             raise ModelError("a node has a name that is not UTF-8")

@@ -42,7 +42,7 @@ def caches(model: ir.Model) -> list[str]:
 
 
 def usual_sizes(model: ir.Model, named: Mapping[str, int]) -> Sizes:
-    decodes = any(value.name in caches(model) for value in model.graph.inputs)
+    decodes = not {value.name for value in model.graph.inputs}.isdisjoint(caches(model))
     return Sizes(tokens=1 if decodes else 128, past=64, padded=False, named=named)
 
 
@@ -81,7 +81,7 @@ class _Entrant:
                 self._run = partial(bound.run, feed)
             self._run()
         except Exception as error:  # The runtime's errors share no narrower base.
-            self._failure = RunError(" ".join(str(error).split()))
+            self._failure = RunError.caused_by(error)
         self._first = 1000 * (time.perf_counter() - start)
         return self._failure is None
 

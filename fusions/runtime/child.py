@@ -76,6 +76,6 @@ def serve() -> None:
         except FusionsError as error:
             outcome = error
         except Exception as error:  # The runtime's errors share no narrower base.
-            outcome = RunError(" ".join(str(error).split()) or repr(error))
+            outcome = RunError.caused_by(error)
         pickle.dump(outcome, replies)
         replies.flush()

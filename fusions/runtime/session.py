@@ -137,5 +137,5 @@ def run(model: Path | bytes, setup: Setup, feeds: Sequence[Feed]) -> list[Feed |
         try:
             outcomes.append(dict(zip(names, bound.run(feed) if bound else session.run(None, feed))))
         except Exception as error:  # The runtime's errors share no narrower base.
-            outcomes.append(RunError(" ".join(str(error).split())))
+            outcomes.append(RunError.caused_by(error))
     return outcomes

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import re
@@ -17,7 +18,7 @@ from fusions import files, interop
 from fusions.analysis.operators import RANDOM
 from fusions.errors import RunError
 from fusions.files.text import text_format_of
-from fusions.graph import Type, operand, walk
+from fusions.graph import Type, bodies, operand, walk
 from fusions.interop import ModelLike
 from fusions.providers.names import CPU, JS, short
 from fusions.providers.target import Target
@@ -111,7 +112,7 @@ class Verifier(contextlib.ExitStack):
             return Verdict(False, f"The second model does not load on {where}: {failure}.")
         judged = [self._judge(*pair, self._tolerance) for pair in zip(self._wanted, outcomes)]
         in_doubt = any(0 < error < math.inf and fault for error, fault in judged)
-        noises = self._noises() if in_doubt else [0.0] * len(judged)
+        noises = self._noises if in_doubt else [0.0] * len(judged)
         most = _NOISIEST if self._is_quantized else self._tolerance or TOLERANCES["float32"]
         usable = [index for index, each in enumerate(noises) if each <= most]
         if not usable:
@@ -171,8 +172,7 @@ class Verifier(contextlib.ExitStack):
             )
 
     def _random_outputs(self, model: ir.Model) -> set[str]:
-        graphs = (model.graph, *(function.graph for function in model.functions.values()))
-        draws = (n for graph in graphs for n in walk(graph) if n.op_type in RANDOM)
+        draws = (n for graph in bodies(model) for n in walk(graph) if n.op_type in RANDOM)
         if not any(node.op_type != "Dropout" or operand(node, 2) for node in draws):
             return set()
         runs = self._reference(self._feeds * 2)[len(self._feeds) :]
@@ -201,8 +201,9 @@ class Verifier(contextlib.ExitStack):
             worst = max(worst, error)
         return worst, None
 
+    @functools.cached_property
     def _noises(self) -> list[float]:
-        """Return for each feed how far the original, run as the other is, is from its reference.
+        """For each feed, how far the original, run as the other is, is from its reference.
 
         Rounding moves a quantized model by whole steps, however it is run.
         """

@@ -5,7 +5,7 @@ from onnx_ir.passes.common import InlinePass, NameFixPass
 
 from fusions.analysis.schemas import signature
 from fusions.errors import ModelError
-from fusions.graph import walk
+from fusions.graph import bodies, walk
 from fusions.rewrite import Pass, Stage, Workspace, transform
 
 MAX_INLINED_NODES = 1_000_000
@@ -21,7 +21,7 @@ def function_inlining(workspace: Workspace, this: Pass) -> bool:
     if _inlined_size(model) > MAX_INLINED_NODES:
         raise ModelError(f"its functions expand beyond the limit of {MAX_INLINED_NODES:,} nodes")
     kept = {key for key, function in model.functions.items() if not _can_inline(function, model)}
-    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+    for graph in bodies(model):
         for call in walk(graph):
             if (function := model.functions.get(call.op_identifier())) is not None:
                 outer = graph is model.graph
@@ -66,6 +66,4 @@ def _inlined_size(model: ir.Model) -> int:
         callees = (model.functions.get(node.op_identifier()) for node in walk(graph))
         return sum(1 if callee is None else size(callee.graph, depth + 1) for callee in callees)
 
-    return max(
-        size(graph, 0) for graph in (model.graph, *(f.graph for f in model.functions.values()))
-    )
+    return max(size(graph, 0) for graph in bodies(model))
