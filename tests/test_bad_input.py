@@ -169,10 +169,10 @@ def test_a_full_disk(flags, fails, tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     source = saved(models.encoder(), tmp_path / "in.onnx")
-    (tmp_path / "out.onnx.data").write_bytes(b"old data")
+    (tmp_path / "out.onnx_data").write_bytes(b"old data")
     monkeypatch.setattr(weights, "chunks", full)
     assert "No space left" in fails(source, "--skip", "WeightDeduplication", *flags)
-    assert (tmp_path / "out.onnx.data").read_bytes() == b"old data"
+    assert (tmp_path / "out.onnx_data").read_bytes() == b"old data"
 
 
 # Sends itself a signal just before the n-th time that it creates, renames or removes a file.

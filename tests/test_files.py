@@ -179,7 +179,7 @@ def test_a_file_that_changes_after_reading_is_not_trusted(tmp_path):
 def test_the_protobuf_limit_forces_external_data(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "PROTOBUF_LIMIT", 50_000)
     fusions.optimize(models.encoder()).save(tmp_path / "m.onnx")
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "m.onnx_data"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads its peak memory from /proc")

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 
 import typer
@@ -30,6 +31,7 @@ app.add_typer(kernels.app, name="kernels")
 
 def main() -> None:
     gc.set_threshold(200_000, 50, 1000)  # A graph is millions of objects, and nearly all live on.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So scratch files are removed.
     try:
         app(prog_name="fusions")
     except FusionsError as error:

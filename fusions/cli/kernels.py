@@ -50,7 +50,7 @@ def capture(
     ] = None,
 ) -> None:
     """Capture a provider's table from the installed runtime, as JSON for --kernels."""
-    from fusions.files.atomic import write_text
+    from fusions.files import Plan
     from fusions.providers.names import resolve
     from fusions.runtime import capture as runtime
 
@@ -62,7 +62,9 @@ def capture(
     if output is None:
         print(table.dumps(), end="")
     else:
-        write_text(output, table.dumps())
+        plan = Plan([kernels] if kernels else [])
+        plan.text(output, table.dumps())
+        plan.write()
 
 
 @app.command()

@@ -46,6 +46,7 @@ def optimize(
     """Fuse a model's nodes for a provider, and remove its CPU fallbacks."""
     from fusions import api
     from fusions.files import folder
+    from fusions.files.plan import Plan, check_model_name
     from fusions.report import expectations, terminal, text
     from fusions.runtime.feeds import read_feed
 
@@ -68,23 +69,33 @@ def optimize(
     models, others = folder.contents(source, destination) if is_folder else ([Path()], [])
     results = {}
     for name in models:  # All are checked before any is written.
+        check_model_name(destination / name)
         with flags.progress((source / name).name) as options["progress"]:
             results[name] = api.optimize(source / name, ep, verify=feeds or verify, **options)
     expectations.require_counts([each.report for each in results.values()], counts)
+    plan = Plan(filter(None, (kernels, *(inputs or ()))))
     for name, result in results.items():
-        with flags.progress(f"writing {destination / name}"):
-            result.save(destination / name, external_data=external_data)
+        plan.model(result.model, destination / name, external_data=external_data)
         for path in report or ():
             stem = ".".join((path.stem, *name.with_suffix("").parts)) if is_folder else path.stem
-            _write_report(result.report, path.with_stem(stem), (source / name).name)
-        terminal.show(terminal.plain(f"Wrote {destination / name}", "bold"))
-        terminal.show(*text.summary(result.report))
+            plan.text(path.with_stem(stem), _rendered(result.report, path, (source / name).name))
     for name in others:
-        folder.copy(source / name, destination / name)
+        plan.copy(source / name, destination / name)
+    with flags.progress(f"writing {destination}"):
+        written = plan.write()
+    for name, result in results.items():
+        terminal.show(terminal.plain(f"Wrote {destination / name}", "bold"))
+        if (files := written.get(destination / name)) and files.data not in (
+            None,
+            files.usual_data,
+        ):
+            terminal.show(
+                terminal.plain(f"{files.usual_data} is in use, so its weights are in {files.data}.")
+            )
+        terminal.show(*text.summary(result.report))
 
 
-def _write_report(report: "Report", path: Path, title: str) -> None:
-    from fusions.files.atomic import write_text
+def _rendered(report: "Report", path: Path, title: str) -> str:
     from fusions.report.html import page
 
-    write_text(path, report.to_json() if path.suffix == ".json" else page(report, title))
+    return report.to_json() if path.suffix == ".json" else page(report, title)

@@ -1,6 +1,6 @@
 """Reading and writing models, with their weights left on disk."""
 
+from fusions.files.plan import Plan, save
 from fusions.files.reader import load
-from fusions.files.writer import save
 
-__all__ = ["load", "save"]
+__all__ = ["Plan", "load", "save"]

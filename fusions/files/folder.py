@@ -1,38 +1,50 @@
 """An export folder: its models, and the files that go with them."""
 
-from collections import Counter
+import math
+import os
 from pathlib import Path
+from typing import NamedTuple
 
-from fusions.errors import ModelError, WriteError
-from fusions.files import atomic
-from fusions.files.reader import load
-from fusions.files.storage import storage
+from fusions.errors import ModelError
+from fusions.files.entries import entry, files_under
+from fusions.files.neighbours import Neighbours
+from fusions.files.staging import is_scratch
+from fusions.files.storage import DATA_SUFFIX
 
 
-def contents(folder: Path, destination: Path) -> tuple[list[Path], list[Path]]:
-    """Return the models in a folder and the files to copy, relative to it.
+class Contents(NamedTuple):
+    """Paths relative to the folder."""
 
-    Hidden folders, the models' own data files and a destination inside the folder are left out.
-    """
-    in_place = destination.resolve() == folder.resolve()
-    nested = folder.resolve() in destination.resolve().parents
-    paths = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.is_file()
-        and not any(part.startswith(".") for part in path.relative_to(folder).parent.parts)
-        and not (nested and path.parent.resolve().is_relative_to(destination.resolve()))
-    ]
-    models = [path for path in paths if path.suffix == ".onnx"]
+    models: list[Path]
+    others: list[Path]
+    """What a copy of the folder needs besides the models and their own data files."""
+
+
+def contents(folder: Path, destination: Path | None = None) -> Contents:
+    """List a folder, without its hidden subfolders and without a destination inside it."""
+    try:
+        paths = [path for path in files_under(folder, math.inf) if not is_scratch(path)]
+    except OSError as error:
+        raise ModelError(f"cannot read {error.filename}: {error.strerror}") from error
+    if destination is not None and not folder.resolve().is_relative_to(destination.resolve()):
+        paths = [path for path in paths if not entry(path).is_relative_to(destination.resolve())]
+    models = [path for path in paths if path.suffix.lower() == ".onnx"]
     if not models:
         raise ModelError(f"there is no .onnx file in {folder}")
-    data = Counter(file for model in models for file in storage(load(model)).data_files)
-    if in_place and (shared := [file for file, count in data.items() if count > 1]):
-        raise WriteError(f"several models share {shared[0]}; write them to another folder")
-    others = [] if in_place else [p for p in paths if p not in models and p.resolve() not in data]
-    return [p.relative_to(folder) for p in models], [p.relative_to(folder) for p in others]
+    others = [path for path in paths if path not in models and path.is_file()]
+    neighbours = Neighbours()
+    data = {name for model in models for name in neighbours.data_of(model)}
+    # A backup is copied as it is, and must find its weights.
+    kept = {name for other in others for name in neighbours.data_of(other)}
+    others = [
+        path
+        for path in others
+        if entry(path) in kept or not (entry(path) in data or _is_leftover(path, models))
+    ]
+    return Contents(*([path.relative_to(folder) for path in each] for each in (models, others)))
 
 
-def copy(source: Path, destination: Path) -> None:
-    with atomic.replacing(destination) as file:
-        atomic.append(source, file)
+def _is_leftover(path: Path, models: list[Path]) -> bool:
+    """Recognize a data file by a model's name that the model does not read."""
+    found = DATA_SUFFIX.search(os.fspath(path))
+    return found is not None and Path(found.string[: found.start()]) in models

@@ -84,6 +84,17 @@ def is_trainable(model: ir.Model) -> bool:
     return CARRIED in model.metadata_props
 
 
+def external_entries(proto: ModelProto) -> Iterator[onnx.StringStringEntryProto]:
+    """Yield what each tensor that lies in another file says about its place there."""
+    for body in _bodies(proto):
+        tensors = [t for node in body.node for a in node.attribute for t in (a.t, *a.tensors)]
+        if isinstance(body, GraphProto):
+            tensors += body.initializer
+            tensors += [t for each in body.sparse_initializer for t in (each.values, each.indices)]
+        for tensor in tensors:
+            yield from tensor.external_data
+
+
 def _bodies(proto: ModelProto) -> Iterator[Body]:
     pending: list[tuple[Body, int]] = [(proto.graph, 0), *((each, 0) for each in proto.functions)]
     while pending:

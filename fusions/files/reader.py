@@ -11,13 +11,16 @@ from google.protobuf import message, text_format
 
 from fusions.errors import ModelError
 from fusions.files import framing, gaps
+from fusions.files.entries import chain
 from fusions.files.slots import stand_in, tensor_slots
-from fusions.files.storage import storage
+from fusions.files.storage import DATA_SUFFIX, storage
 from fusions.files.structure import check_arguments, put_in_order
 from fusions.files.text import text_format_of
 from fusions.weights import Source, Stored, Tensor, dims
 
 _IN_MODEL_FILE = "<model file>"
+_IR_VERSION_TAG = b"\x08"
+"""The first byte of a serialized model."""
 _RAW_DATA = 9
 # Packed fields whose encoding is the same as raw data's, by the element type that uses them.
 _RAW_LIKE: dict[int, int] = {onnx.TensorProto.FLOAT: 4, onnx.TensorProto.DOUBLE: 10}
@@ -42,7 +45,7 @@ def adopt(proto: onnx.ModelProto, path: Path | None = None) -> ir.Model:
         model = gaps.from_proto(proto)
     except (ir.serde.SerdeError, ValueError) as error:
         raise gaps.invalid(error) from error
-    storage(model).model = path and path.resolve()
+    storage(model).names = chain(path) if path else []
     bind_weights(model, path)
     put_in_order(model)
     check_arguments(model)
@@ -58,6 +61,21 @@ def bind_weights(model: ir.Model, path: Path | None) -> None:
             put(stand_in(tensor, _stored(tensor, source)))
         elif isinstance(tensor, ir.TensorProtoTensor):
             _check_inline(tensor)
+
+
+def data_locations(path: Path) -> set[str] | None:
+    """Return the data files that a model names. None if the file, by any name, is no model."""
+    try:
+        if not path.is_file():
+            return None
+        with path.open("rb") as stream:
+            if stream.read(1) != _IR_VERSION_TAG and not text_format_of(path):
+                return None
+        proto = _parse(path)
+        found = {each.value for each in gaps.external_entries(proto) if each.key == "location"}
+    except (OSError, ModelError):
+        return None
+    return found - {_IN_MODEL_FILE} if proto.HasField("graph") else None
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -117,9 +135,9 @@ def _locate(model: ir.Model, path: Path | None, location: str, base: str) -> Sou
         raise ModelError(f"its data path {location!r} leaves the model's folder")
     if not data.is_file():
         raise ModelError(f"its data file {data} is missing")
-    storage(model).data_files.add(data.resolve())
-    if path is not None and location.removeprefix(path.name) in ("_data", "_data_1", ".data"):
-        storage(model).suffix = location.removeprefix(path.name).removesuffix("_1")
+    storage(model).data_names.update(chain(data))
+    if path is not None and (usual := DATA_SUFFIX.match(location.removeprefix(path.name))):
+        storage(model).suffix = usual[1]
     return Source.at(data)
 
 

@@ -2,18 +2,24 @@
 
 import copy
 import dataclasses
+import re
 from pathlib import Path
 
 import onnx_ir as ir
+
+DATA_SUFFIX = re.compile(r"(_data|\.data)(_\d+)?$")
+"""How loaders name a model's data file, and its further chunks."""
 
 _KEY = "fusions.storage"
 
 
 @dataclasses.dataclass
 class Storage:
-    model: Path | None = None
-    data_files: set[Path] = dataclasses.field(default_factory=set)
-    suffix: str = ".data"
+    names: list[Path] = dataclasses.field(default_factory=list)
+    """The names through which the model's file was read."""
+    data_names: set[Path] = dataclasses.field(default_factory=set)
+    """The names through which its weights are read, if they are in other files."""
+    suffix: str = "_data"
     """What a data file's name adds to the model's. Loaders on the web look for the same one."""
 
 

@@ -69,16 +69,30 @@ class KernelTable:
                 raise ValueError(f"its format is {data['format']!r}")
             if data["version"] > VERSION:
                 raise ModelError(f"it has format version {data['version']}; upgrade fusions")
+            if not _is_list_of_names([data["provider"]]):
+                raise ModelError("it names no provider")
             source = {name: str(version) for name, version in data["source"].items()}
-            return cls(str(data["provider"]), source, map(_from_json, data["kernels"]))
+            return cls(data["provider"], source, map(_from_json, data["kernels"]))
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
             raise ModelError(f"it is not a kernel table ({error!r})") from error
 
 
 def _from_json(entry: dict[str, Any]) -> Kernel:
-    types = {name: frozenset(map(str, allowed)) for name, allowed in entry["types"].items()}
-    last = None if entry["last"] is None else int(entry["last"])
-    return Kernel(str(entry["domain"]), str(entry["op"]), int(entry["first"]), last, types)
+    match entry:
+        case {
+            "domain": str(domain),
+            "op": str(op),
+            "first": int(first),
+            "last": None | int() as last,
+            "types": dict(types),
+        } if op and 1 <= first <= (first if last is None else last):
+            if all(_is_list_of_names(allowed) for allowed in types.values()):
+                return Kernel(domain, op, first, last, {k: frozenset(v) for k, v in types.items()})
+    raise ModelError(f"one of its kernels is malformed: {json.dumps(entry)[:200]}")
+
+
+def _is_list_of_names(allowed: object) -> bool:
+    return isinstance(allowed, list) and all(isinstance(each, str) and each for each in allowed)
 
 
 @functools.cache
