@@ -1,7 +1,5 @@
 """Time models side by side on the user's own device."""
 
-import dataclasses
-import statistics
 import time
 import timeit
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,21 +12,8 @@ import onnx_ir as ir
 from fusions.errors import RunError
 from fusions.providers.names import WEBGPU
 from fusions.runtime.feeds import Sizes
-from fusions.runtime.session import Bound, Feed, Setup, open_session
-
-_RUNS = 3
-"""Timed runs in each turn."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Timing:
-    """Milliseconds."""
-
-    first: float
-    """From opening the file to the first result, which includes compiling shaders."""
-    median: float
-    spread: float
-    """The interquartile range."""
+from fusions.runtime.runner import TIMED_RUNS, Feed, Setup, Timing
+from fusions.runtime.session import Bound, open_session
 
 
 def caches(model: ir.Model) -> list[str]:
@@ -87,10 +72,7 @@ class _Entrant:
 
     def take_turn(self) -> None:
         self._run()  # Untimed: the model before may have left the GPU idle, or threads spinning.
-        self._laps += [1000 * each for each in timeit.repeat(self._run, number=1, repeat=_RUNS)]
+        self._laps += [1000 * each for each in timeit.repeat(self._run, number=1, repeat=TIMED_RUNS)]
 
     def outcome(self) -> Timing | RunError:
-        if self._failure is not None:
-            return self._failure
-        low, median, high = statistics.quantiles(self._laps, n=4)
-        return Timing(self._first, median, high - low)
+        return self._failure or Timing.of(self._first, self._laps)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from types import TracebackType
 from typing import ParamSpec, Self, TypeVar
 
@@ -20,14 +21,16 @@ _SERVE = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve;
 class Child:
     """A worker process that is started on first use, and again after it has crashed."""
 
-    def __init__(self) -> None:
+    def __init__(self, packages: Path | None = None) -> None:
+        """It finds what is in the folder `packages` before anything that is installed."""
+        self._path = [*([str(packages)] if packages else []), *sys.path]
         self._process: subprocess.Popen[bytes] | None = None
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
 
     def __call__(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Run a module-level function. Whatever goes wrong there is a `RunError` here."""
         if self._process is None:
-            command = [sys.executable, "-c", _SERVE, *sys.path]
+            command = [sys.executable, "-c", _SERVE, *self._path]
             pipe = subprocess.PIPE
             self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log)
         assert self._process.stdin is not None and self._process.stdout is not None

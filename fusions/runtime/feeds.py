@@ -13,7 +13,7 @@ from fusions.analysis.operators import VIEWS
 from fusions.errors import ModelError, RunError
 from fusions.fixed_sizes import length_of
 from fusions.graph import Array, Type, Use, attribute, constant, kind, uses
-from fusions.runtime.session import Feed
+from fusions.runtime.runner import Feed
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """Create and run ONNX Runtime sessions. These functions are for a `Child` to call."""
 
-import dataclasses
 import functools
 import importlib.util
 from collections.abc import Collection, Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +12,21 @@ import onnx
 import onnxruntime
 
 from fusions.errors import RunError
-from fusions.providers.names import CPU, WEBGPU
-
-Feed = dict[str, Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class Setup:
-    """How to run a model."""
-
-    provider: str = CPU
-    optimize: bool = True
-    """Whether the runtime's own graph optimizer is on."""
-    enable_int64: bool = False
-    graph_capture: bool = False
-    cpu_fallback: bool = True
-    disabled_optimizers: tuple[str, ...] = ()
+from fusions.providers.names import WEBGPU, short
+from fusions.runtime.runner import Feed, Outcome, Setup
 
 
 @functools.cache
 def webgpu_device() -> Any:
     if importlib.util.find_spec("onnxruntime_ep_webgpu") is None:
-        raise RunError("the WebGPU provider is not installed; install the `webgpu` extra")
+        raise RunError(
+            "the WebGPU provider is not installed; `pip install onnxruntime-ep-webgpu` adds it, "
+            "and --browser needs none"
+        )
+    if not hasattr(onnxruntime, "register_execution_provider_library"):
+        raise RunError(
+            f"onnxruntime {onnxruntime.__version__} cannot load the WebGPU provider; use --browser"
+        )
     import onnxruntime_ep_webgpu
 
     library = onnxruntime_ep_webgpu.get_library_path()
@@ -49,6 +42,14 @@ def check_available(provider: str) -> None:
         webgpu_device()
     elif provider not in onnxruntime.get_available_providers():
         raise RunError(f"{provider} is not available in the installed onnxruntime")
+
+
+def describe(provider: str) -> str:
+    check_available(provider)
+    where = f"onnxruntime {onnxruntime.__version__}"
+    if provider == WEBGPU:
+        where += f", plugin {metadata.version('onnxruntime-ep-webgpu')}"
+    return f"{short(provider)} ({where})"
 
 
 def session_options(setup: Setup) -> Any:
@@ -70,8 +71,7 @@ def open_session(model: Path | bytes, setup: Setup, options: Any = None) -> Any:
     check_available(setup.provider)
     providers: list[str] | None = [setup.provider]
     if setup.provider == WEBGPU:
-        flags = {"enableInt64": setup.enable_int64, "enableGraphCapture": setup.graph_capture}
-        options.add_provider_for_devices([webgpu_device()], {k: "1" for k in flags if flags[k]})
+        options.add_provider_for_devices([webgpu_device()], setup.webgpu_options)
         providers = None
     return onnxruntime.InferenceSession(
         model,
@@ -127,12 +127,12 @@ class Bound:
             onnxruntime.copy_tensors(hosts, [self._inputs[name] for name in names])
 
 
-def run(model: Path | bytes, setup: Setup, feeds: Sequence[Feed]) -> list[Feed | RunError]:
+def run(model: Path | bytes, setup: Setup, feeds: Sequence[Feed]) -> list[Outcome]:
     """Run each feed through one session. Return its outputs by name, or why it failed."""
     session = open_session(model, setup)
     names = [output.name for output in session.get_outputs()]
     bound = Bound(session, feeds[0], captured=True) if setup.graph_capture else None
-    outcomes: list[Feed | RunError] = []
+    outcomes: list[Outcome] = []
     for feed in feeds:
         try:
             outcomes.append(dict(zip(names, bound.run(feed) if bound else session.run(None, feed))))

@@ -1,0 +1,1 @@
+"""Run models in a browser, through onnxruntime-web."""

@@ -1,0 +1,169 @@
+// Does each job of browser.py with onnxruntime-web.
+import { ARRAYS } from "./frames.js";
+
+// After an error of any other kind the runtime is unusable.
+const REFUSAL = /^(failed to call OrtRun|Can't create a session|\[WebGPU\] Kernel)/;
+
+let ort, device, deviceError, spoilt = false;
+const bytesAt = async (url) => new Uint8Array(await (await fetch(url)).arrayBuffer());
+
+function failure(error) {
+  spoilt ||= !REFUSAL.test(error.message);
+  return typeof error === "number" ? `the runtime failed with code ${error}` : String(error.message ?? error);
+}
+
+// The runtime makes its own device, so this is where to learn of it and to lower its limits.
+function watchDevices(lowestLimits) {
+  const request = GPUAdapter.prototype.requestDevice;
+  GPUAdapter.prototype.requestDevice = async function (wanted = {}) {
+    device = await request.call(this, lowestLimits ? { ...wanted, requiredLimits: {} } : wanted);
+    device.addEventListener("uncapturederror", ({ error }) => (deviceError ??= error.message));
+    return device;
+  };
+}
+
+async function start({ bundle, provider, lowestLimits }) {
+  if (provider === "webgpu") {
+    // A browser that has just started may still be looking for its GPU.
+    for (let tries = 0; !(await navigator.gpu?.requestAdapter()); tries++) {
+      if (tries === 10) throw Error("this browser has no WebGPU adapter");
+      await new Promise((resolve) => setTimeout(resolve, 300));
+    }
+    watchDevices(lowestLimits);
+  }
+  ort = await import(`./dist/${bundle}`);
+  ort.env.logLevel = "fatal";
+  if (provider === "webgpu") ort.env.wasm.numThreads = 1;
+}
+
+async function open(session, resident = []) {
+  const data = Object.entries(session.data).map(async ([path, url]) => ({ path, data: await bytesAt(url) }));
+  const [model, ...externalData] = await Promise.all([bytesAt(session.model), ...data]);
+  const options = {
+    executionProviders: [session.provider],
+    externalData,
+    logSeverityLevel: 4,
+    graphOptimizationLevel: session.optimize ? "all" : "disabled",
+    enableGraphCapture: session.capture,
+    extra: {
+      session: { disable_cpu_ep_fallback: session.fallback ? "0" : "1" },
+      ep: { webgpuexecutionprovider: { enableInt64: session.int64 ? "1" : "0" } },
+    },
+  };
+  if (session.capture) options.preferredOutputLocation = "gpu-buffer";
+  else if (resident.length && session.provider === "webgpu")
+    options.preferredOutputLocation = Object.fromEntries(resident.map((name) => [name, "gpu-buffer"]));
+  const opened = performance.now();
+  return { ...session, opened, loaded: await ort.InferenceSession.create(model, options) };
+}
+
+function upload(tensor, { data }) {
+  const padded = new Uint8Array(tensor.gpuBuffer.size);
+  padded.set(new Uint8Array(data.buffer));
+  device.queue.writeBuffer(tensor.gpuBuffer, 0, padded);
+}
+
+// Returns a function that runs the session on a feed like this one. Under capture every input
+// keeps one buffer; otherwise only the resident ones have a buffer.
+function bind(session, like, resident = []) {
+  const buffers = {};
+  for (const [name, { type, dims, data }] of Object.entries(like)) {
+    if (!session.capture && !(session.provider === "webgpu" && resident.includes(name) && data.length)) continue;
+    const usage = GPUBufferUsage.STORAGE | GPUBufferUsage.COPY_DST | GPUBufferUsage.COPY_SRC;
+    const buffer = device.createBuffer({ size: Math.ceil(data.byteLength / 16) * 16, usage });
+    buffers[name] = ort.Tensor.fromGpuBuffer(buffer, { dataType: type, dims });
+    upload(buffers[name], like[name]);
+  }
+  return async (feed) => {
+    const inputs = {};
+    for (const [name, given] of Object.entries(feed)) {
+      inputs[name] = buffers[name] ?? new ort.Tensor(given.type, given.data, given.dims);
+      if (buffers[name] && !resident.includes(name)) upload(buffers[name], given);
+    }
+    const outputs = await session.loaded.run(inputs);
+    const read = [];
+    for (const name of session.loaded.outputNames) {
+      const tensor = outputs[name];
+      if (!resident.includes(name)) read.push([name, await contentOf(tensor)]);
+      else if (!session.capture) tensor.dispose();
+    }
+    if (deviceError) throw Error(deviceError);
+    return read;
+  };
+}
+
+async function contentOf(tensor) {
+  const { buffer, byteOffset, length } = await tensor.getData();
+  return { type: tensor.type, dims: tensor.dims, data: new ARRAYS[tensor.type](buffer, byteOffset, length) };
+}
+
+const TASKS = {
+  async describe({ session }) {
+    const adapter = session.provider === "webgpu" && (await navigator.gpu.requestAdapter());
+    const { vendor, architecture, description } = adapter?.info ?? {};
+    return {
+      browser: navigator.userAgent.match(/(Firefox|Chrome|Version)\/\d+/)?.[0].replace("/", " ") ?? "a browser",
+      adapter: [vendor, architecture, description].filter(Boolean).join(" "),
+    };
+  },
+
+  async load({ sessions }) {
+    const errors = [];
+    for (const each of sessions)
+      errors.push(await open(each).then(({ loaded }) => loaded.release().then(() => null), String));
+    return errors;
+  },
+
+  async run(job) {
+    const session = await open(job.session);
+    const run = bind(session, job.feeds[0]);
+    const outcomes = [];
+    for (const feed of job.feeds) {
+      // What follows a failure is tried again by a new worker.
+      if (spoilt) break;
+      outcomes.push(await run(feed).catch(failure));
+    }
+    if (!spoilt) await session.loaded.release();
+    return outcomes;
+  },
+
+  async race({ sessions, feeds, resident, rounds, runs }) {
+    const entrants = [];
+    for (const each of sessions) {
+      const session = await open(each, resident.filter((name) => !(name in feeds[0]))).catch(failure);
+      entrants.push({ session, opening: performance.now() - session.opened });
+    }
+    const rows = [];
+    for (const feed of feeds) {
+      for (const entrant of entrants) {
+        const start = performance.now();
+        entrant.laps = [];
+        entrant.error = typeof entrant.session === "string" ? entrant.session : null;
+        entrant.run = entrant.error ? null : bind(entrant.session, feed, resident);
+        await entrant.run?.(feed).catch((error) => (entrant.error = failure(error)));
+        entrant.first = performance.now() - start + (rows.length ? 0 : entrant.opening);
+      }
+      const ready = entrants.filter((each) => !each.error);
+      for (let turn = 0; turn < rounds; turn++)
+        for (const entrant of turn % 2 ? ready.toReversed() : ready)
+          for (let lap = -1; lap < runs; lap++) {
+            const start = performance.now();
+            await entrant.run(feed);
+            if (lap >= 0) entrant.laps.push(performance.now() - start);
+          }
+      rows.push(entrants.map((each) => each.error ?? [each.first, each.laps]));
+    }
+    spoilt = true;  // The quickest way to give the memory back.
+    return rows;
+  },
+};
+
+onmessage = async ({ data: job }) => {
+  try {
+    if (!ort) await start(job.session);
+    const result = await TASKS[job.task](job);
+    postMessage({ result, spoilt });
+  } catch (error) {
+    postMessage({ error: failure(error), spoilt });
+  }
+};
