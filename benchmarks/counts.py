@@ -13,7 +13,7 @@ from fusions.providers.placement import PROVIDER
 from fusions.runtime import trace
 from fusions.runtime.child import Child
 from fusions.runtime.feeds import make_feed
-from fusions.runtime.session import Setup
+from fusions.runtime.runner import Setup
 
 
 def count(names):

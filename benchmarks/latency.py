@@ -15,7 +15,7 @@ from fusions.files.slots import tensor_slots
 from fusions.runtime import bench
 from fusions.runtime.child import Child
 from fusions.runtime.feeds import Sizes, make_feed
-from fusions.runtime.session import Setup
+from fusions.runtime.runner import Setup
 
 FILLED = {"FLOAT": np.float32, "FLOAT16": np.float16, "UINT8": np.uint8}
 

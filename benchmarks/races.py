@@ -10,7 +10,7 @@ import fusions
 from fusions import allowlists
 from fusions.providers.names import CPU, WEBGPU
 from fusions.runtime.feeds import Sizes
-from fusions.runtime.session import Setup
+from fusions.runtime.runner import Setup
 
 GPU = Setup(WEBGPU)
 _LONG = {"512 tokens": Sizes(tokens=512, padded=False), "batch 8": Sizes(batch=8, tokens=128)}

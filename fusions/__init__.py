@@ -14,9 +14,10 @@ from fusions.errors import (
 )
 
 if TYPE_CHECKING:
-    from fusions.api import Result, explain, optimize
+    from fusions.api import explain, optimize
     from fusions.pipeline import Pipeline
     from fusions.report.data import Report
+    from fusions.results import FolderResult, Result
     from fusions.rewrite import Match, Pass, Stage, any_op, number, op, rule, var
     from fusions.runtime.verify import verify
     from fusions.surgeon import graphsurgeon_pass
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckError",
     "FallbackError",
+    "FolderResult",
     "FusionsError",
     "Match",
     "ModelError",
@@ -48,7 +50,8 @@ __all__ = [
 
 # Loaded on first use, so that `fusions --help` does not wait for onnx.
 _HOMES = {
-    **dict.fromkeys(("Result", "explain", "optimize"), "api"),
+    **dict.fromkeys(("explain", "optimize"), "api"),
+    **dict.fromkeys(("FolderResult", "Result"), "results"),
     **dict.fromkeys(("Match", "Pass", "Stage", "any_op", "number", "op", "rule", "var"), "rewrite"),
     "Pipeline": "pipeline",
     "Report": "report.data",

@@ -1,8 +1,7 @@
-"""Which providers' nodes each pass may touch. A pass runs only if it has a line here.
+"""Which providers' nodes each pass may touch. Every pass needs a line here.
 
-Within a stage, an earlier line wins where two passes apply. CUDA, DML and ACL appear only where
-ONNX Runtime's own optimizer allows them the same fusion. A fusion that measures slower on a
-provider leaves that provider's entry.
+CUDA, DML and ACL appear only where ONNX Runtime's own optimizer allows them the same fusion. A
+fusion that measures slower on a provider leaves that provider's entry.
 """
 
 from fusions.providers.names import ACL, CPU, CUDA, DML, JS, WEBGPU
@@ -50,6 +49,7 @@ LEVEL_2: dict[str, set[str] | None] = {
     "RmsNormFusion": {CPU, CUDA, WEBGPU, JS},
     "RotaryEmbeddingFusion": {CPU, WEBGPU, JS},
     "AttentionFusion": {CPU, WEBGPU, JS},
+    "AttentionLowering": ANY,
     "BiasGeluFusion": {CPU, ACL, CUDA, DML, WEBGPU},
     "BiasFastGeluFusion": {CPU, CUDA, DML, WEBGPU, JS},
     "SkipLayerNormFusion": {CPU, ACL, CUDA, DML, WEBGPU, JS},
@@ -57,6 +57,7 @@ LEVEL_2: dict[str, set[str] | None] = {
     "AttentionBiasFusion": {WEBGPU},
     "ChannelOrderFolding": {CPU, WEBGPU, JS},
     "ProjectionPacking": {WEBGPU, JS},
+    "Repair": {WEBGPU, JS},
     "UploadGathering": {WEBGPU, JS},
     "CapturedOutputCopying": {WEBGPU, JS},
 }

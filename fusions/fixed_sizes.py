@@ -1,9 +1,11 @@
 """Fix the sizes of a model's inputs."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
+from fusions.analysis.assumptions import axis_names, dim_name
 from fusions.analysis.facts import Facts
 from fusions.errors import OptionError, unknown
 
@@ -11,32 +13,32 @@ from fusions.errors import OptionError, unknown
 def fix_sizes(
     model: ir.Model, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
 ) -> None:
-    """Give named dimensions and whole inputs their lengths. A name means the same everywhere."""
+    """Give named dimensions and whole inputs their lengths. A name means the same everywhere,
+    unless the shapes that are given say otherwise."""
     inputs = {value.name or "": value for value in model.graph.inputs}
-    declared = [
-        name for value in inputs.values() for dim in value.shape or () if (name := _name(dim))
-    ]
-    lengths = dict(dims)
+    declared = axis_names(model).values()
     for name in dims:
         if name not in declared:
             raise unknown("dimension", name, declared)
+    if any(length < 0 for length in (*dims.values(), *(n for s in shapes.values() for n in s))):
+        raise OptionError("a length cannot be negative")
+    implied: dict[str | None, set[int]] = defaultdict(set)
     for name, shape in shapes.items():
         if name not in inputs:
             raise unknown("input", name, inputs)
         old = inputs[name].shape or ir.Shape(shape)
-        stated = [
-            lengths.setdefault(n, new) if (n := _name(dim)) else dim for dim, new in zip(old, shape)
-        ]
+        stated = (length_of(dim, dims) for dim in old)
         if len(old) != len(shape) or any(
             isinstance(a, int) and 0 <= a != b for a, b in zip(stated, shape)
         ):
             raise OptionError(f"input {name!r} has shape {old}, which cannot become {list(shape)}")
+        for dim, length in zip(old, shape):
+            implied[dim_name(dim)].add(length)
         inputs[name].shape = ir.Shape(shape)
-    if any(length < 0 for length in (*dims.values(), *(n for s in shapes.values() for n in s))):
-        raise OptionError("a length cannot be negative")
+    lengths = {name: min(found) for name, found in implied.items() if name and len(found) == 1}
     for value in inputs.values():
         if value.shape is not None:
-            value.shape = ir.Shape([length_of(dim, lengths) for dim in value.shape])
+            value.shape = ir.Shape([length_of(dim, {**lengths, **dims}) for dim in value.shape])
 
 
 def declare_outputs(model: ir.Model, facts: Facts) -> None:
@@ -51,7 +53,7 @@ def declare_outputs(model: ir.Model, facts: Facts) -> None:
 
 def length_of(dim: int | ir.SymbolicDim, lengths: Mapping[str, int]) -> int | ir.SymbolicDim:
     """Look a dimension up, or work it out if its name is a formula such as `past + new`."""
-    name = _name(dim)
+    name = dim_name(dim)
     if name is None or isinstance(dim, int):
         return dim
     if name in lengths or name.isidentifier():
@@ -61,7 +63,3 @@ def length_of(dim: int | ir.SymbolicDim, lengths: Mapping[str, int]) -> int | ir
     except ValueError:
         return dim
     return found if isinstance(found, int) else dim
-
-
-def _name(dim: int | ir.SymbolicDim) -> str | None:
-    return None if isinstance(dim, int) or dim.value == "?" else dim.value

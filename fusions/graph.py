@@ -1,7 +1,7 @@
 """Small questions about onnx-ir graphs that every layer asks."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,14 @@ Use = tuple[ir.Node, int]
 """A node, and the index of the input that reads a value."""
 
 MICROSOFT = "com.microsoft"
+CHECK = "fusions.check"
+FP16_MAX = 65504.0
 FLOATS = frozenset({Type.FLOAT, Type.FLOAT16, Type.BFLOAT16, Type.DOUBLE})
 INTEGERS = frozenset(
     Type.__members__[f"{sign}INT{bits}"] for sign in ("", "U") for bits in (8, 16, 32, 64)
 )
+_NOTHING: Mapping[str, str] = {}
+_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 
 
 def kind(node: ir.Node) -> str:
@@ -30,6 +34,11 @@ def label(node: ir.Node) -> str:
     return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
 
 
+def is_check(node: ir.Node) -> bool:
+    """Return whether a node belongs to a run-time check. No pass changes or removes those."""
+    return (node.name or "").startswith(CHECK)
+
+
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     found = node.attributes.data.get(name)
     return default if found is None else found.value
@@ -37,6 +46,11 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 def attributes(node: ir.Node) -> dict[str, Any]:
     return {name: found.value for name, found in node.attributes.data.items()}
+
+
+def metadata(node: ir.Node) -> Mapping[str, str]:
+    """Read a node's metadata. `Node.metadata_props` would give each node a dictionary."""
+    return node._metadata_props or _NOTHING
 
 
 def operand(node: ir.Node, index: int) -> ir.Value | None:
@@ -80,7 +94,7 @@ def producer(value: ir.Value | None, *kinds: str) -> ir.Node | None:
 
 def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
     """Return the tensor that `value` always holds. An initializer that is an input may not."""
-    if value is None or not value.is_initializer() or value.is_graph_input():
+    if value is None or value.is_graph_input() or value.producer() is not None:
         return None
     return value.const_value
 
@@ -107,9 +121,9 @@ def scalar(value: ir.Value | None) -> float | None:
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     found: list[ir.Graph] = []
     for each in node.attributes.data.values():
-        if each.type is ir.AttributeType.GRAPH and not each.is_ref():
+        if (holds := each.type) is _GRAPH and not each.is_ref():
             found.append(each.value)
-        elif each.type is ir.AttributeType.GRAPHS and not each.is_ref():
+        elif holds is _GRAPHS and not each.is_ref():
             found.extend(each.value)
     return found
 

@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import onnx
@@ -10,11 +11,12 @@ import onnx_ir as ir
 
 from fusions import files
 from fusions.errors import ModelError
-from fusions.files import gaps, reader
+from fusions.files import gaps, reader, writer
 from fusions.files.slots import stand_in, tensor_slots
 from fusions.files.storage import inherit_storage
-from fusions.files.structure import check_arguments, put_in_order
-from fusions.weights import Tensor
+from fusions.files.text import text_format_of
+from fusions.structure import check_arguments, put_in_order
+from fusions.weights import Stored, Tensor
 
 PathLike: TypeAlias = str | os.PathLike[str]
 ModelLike: TypeAlias = Any
@@ -50,6 +52,23 @@ def to_ir(model: ModelLike) -> ir.Model:
     put_in_order(own)
     check_arguments(own)
     return own
+
+
+def is_folder(model: ModelLike) -> bool:
+    return isinstance(model, str | os.PathLike) and Path(model).is_dir()
+
+
+def folders_of(*models: ModelLike) -> tuple[Path, ...]:
+    return tuple(Path(each).parent for each in models if isinstance(each, str | os.PathLike))
+
+
+def size_of(source: ModelLike, model: ir.Model) -> int:
+    """Return the bytes that a model takes, given the working copy that was just made of it."""
+    if isinstance(source, str | os.PathLike) and not text_format_of(Path(source)):
+        stored = {t.source.path for t, _ in tensor_slots(model) if isinstance(t, Stored)}
+        if stored <= {Path(source).resolve()}:
+            return Path(source).stat().st_size
+    return source.ByteSize() if isinstance(source, onnx.ModelProto) else writer.size_of(model)
 
 
 def like(original: ModelLike, model: ir.Model) -> Any:

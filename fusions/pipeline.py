@@ -1,24 +1,94 @@
 """The order of passes, and how they are run."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from importlib import metadata
 from itertools import groupby
 from typing import Self
 
 from fusions import allowlists
 from fusions.errors import OptionError, unknown
+from fusions.graph import kind
 from fusions.passes import built_in
 from fusions.providers import names
-from fusions.rewrite import Kind, Pass, Workspace
-from fusions.rewrite.driver import Driver
-from fusions.rewrite.journal import Step
+from fusions.rewrite import Editor, Pass, Stage
+from fusions.rewrite.driver import Driver, unsettled
+from fusions.rewrite.workspace import Workspace
+
+ORDER: dict[Stage, tuple[str, ...]] = {
+    # Level 1, which emits standard ONNX.
+    Stage.NORMALIZE: (
+        "FunctionInlining",
+        "ConstantLifting",
+        "DeadCodeElimination",
+        "WeightDeduplication",
+    ),
+    Stage.SIMPLIFY: (
+        "IdentityElimination",
+        "ConstantFolding",
+        "CommonSubexpressionElimination",
+        "NoOpElimination",
+        "ShapeSimplification",
+        "CastChainElimination",
+        "ViewMerging",
+        "SliceMerging",
+        "NormFolding",
+        "ConstantIfInlining",
+    ),
+    Stage.RECOGNIZE: (
+        "GeluFusion",
+        "FastGeluFusion",
+        "LayerNormFusion",
+        "RmsNormFusion",
+        "ConvFolding",
+        "MatMulScaleFolding",
+    ),
+    # Level 2.
+    Stage.LOWER: (
+        "NanGuardRemoval",
+        "StandardAttentionLowering",
+        "StandardRotaryLowering",
+        "ForeignFusionLowering",
+        "IndexTabulation",
+        "EinsumLowering",
+        "GemmTransposeFolding",
+        "GemmUnwrapping",
+        "OpsetLowering",
+    ),
+    Stage.PLACE: ("FallbackLowering",),
+    Stage.FUSE: (
+        "GeluFusion",
+        "FastGeluFusion",
+        "QuickGeluFusion",
+        "LayerNormFusion",
+        "RmsNormFusion",
+        "RotaryEmbeddingFusion",
+        "AttentionFusion",
+    ),
+    Stage.CHOOSE: ("AttentionLowering",),
+    Stage.MERGE: (
+        "BiasGeluFusion",
+        "BiasFastGeluFusion",
+        "SkipLayerNormFusion",
+        "SkipRmsNormFusion",
+        "AttentionBiasFusion",
+        "ChannelOrderFolding",
+    ),
+    Stage.PACK: ("ProjectionPacking",),
+    Stage.REPAIR: ("Repair",),
+    Stage.GATHER: ("UploadGathering",),
+    Stage.LAST: ("CapturedOutputCopying",),
+}
+"""The stages run in this order, and again until nothing changes. Within a stage, the earlier pass
+wins where two apply."""
 
 ENTRY_POINTS = "fusions.passes"
-ALWAYS = ("ConstantLifting", "DeadCodeElimination", "IdentityElimination")
-"""What `only` keeps in any case, since no pattern matches without them."""
+ALWAYS = ("ConstantLifting", "DeadCodeElimination", "IdentityElimination", "AttentionLowering")
+"""What `only` keeps in any case, since the others do nothing useful without them."""
+ON_LOADING = ("FunctionInlining", "ConstantLifting")
+"""What the runtime itself does to a model before it places the nodes."""
 
-_MAX_ROUNDS = 6
+_MAX_ROUNDS = 12
 
 Progress = Callable[[str], None]
 
@@ -93,10 +163,9 @@ class Pipeline:
         )
 
     def load(self, workspace: Workspace) -> None:
-        """Do only what the runtime itself does to a model before it places the nodes."""
         for each in self._passes:
-            if each.name in ("FunctionInlining", "ConstantLifting"):
-                _transform(workspace, each)
+            if each.name in ON_LOADING:
+                _plan(workspace, each, [])
 
     def run(self, workspace: Workspace, progress: Progress = lambda _: None) -> None:
         """Run the stages in order, and again until nothing changes, so that a rerun is idle."""
@@ -104,28 +173,13 @@ class Pipeline:
         for number in range(_MAX_ROUNDS):
             done = len(journal.steps)
             journal.refusals.clear()
-            passes = [each for each in self._passes if each.repeats or not number]
-            self._round(workspace, passes, progress)
+            _round(
+                workspace, [each for each in self._passes if each.repeats or not number], progress
+            )
             if len(journal.steps) == done:
                 return
             workspace.is_current = False
-
-    @staticmethod
-    def _round(workspace: Workspace, passes: list[Pass], progress: Progress) -> None:
-        cleanups: list[Pass] = []
-        for (stage, _), group in groupby(passes, lambda p: (p.runs_in, p.transform and p.name)):
-            progress(stage.name.lower())
-            first, *rest = group
-            if first.transform is None:
-                roots = [rule.pattern.roots for each in (first, *rest) for rule in each.rules]
-                kinds = None if None in roots else frozenset().union(*filter(None, roots))
-                Driver(workspace, [*cleanups, first, *rest]).run(kinds)
-                cleanups += [each for each in (first, *rest) if each.kind is Kind.CLEANUP]
-                continue
-            while _transform(workspace, first) and cleanups:
-                Driver(workspace, cleanups).run()
-                if not first.repeats:
-                    break
+        raise unsettled(journal.steps[done:])
 
     def _named(self, name: str) -> list[Pass]:
         found = [each for each in self._passes if each.name.lower() == name.lower()]
@@ -134,20 +188,63 @@ class Pipeline:
         return found
 
 
-def _transform(workspace: Workspace, by: Pass) -> bool:
-    assert by.transform is not None
-    workspace.journal.check_limit()
-    changed = by.transform(workspace, by)
-    if changed:
-        workspace.is_current = False
-        workspace.journal.steps.append(Step(by.name, ()))
-    return changed
+def lower_attention(workspace: Workspace) -> None:
+    """The internal operator must not reach a file, whichever passes a pipeline has."""
+    _round(workspace, [built_in()["AttentionLowering"]], lambda _: None)
 
 
-def _production() -> Iterable[Pass]:
-    for level, table in ((1, allowlists.LEVEL_1), (2, allowlists.LEVEL_2)):
-        for name, providers in table.items():
-            yield dataclasses.replace(built_in()[name], level=level, providers=providers)
+def _round(workspace: Workspace, passes: list[Pass], progress: Progress) -> None:
+    cleanups: list[Pass] = []
+    for (stage, _), group in groupby(passes, lambda each: (each.runs_in, each.plan)):
+        progress(stage.name.lower())
+        first, *rest = group
+        if first.plan is not None:
+            _plan(workspace, first, cleanups)
+            continue
+        driver = Driver(workspace, [*cleanups, first, *rest])
+        roots = [rule.pattern.roots for each in (first, *rest) for rule in each.rules]
+        kinds = frozenset().union(*filter(None, roots))
+        if None in roots or any(map(workspace.kinds.get, kinds)):
+            driver.run(node for node in workspace.positions if None in roots or kind(node) in kinds)
+        cleanups += [each for each in (first, *rest) if each.tidies]
+
+
+def _plan(workspace: Workspace, by: Pass, cleanups: list[Pass]) -> None:
+    """Run a planner, and tidy up after it, for as long as it finds something to do."""
+    assert by.plan is not None
+    steps = workspace.journal.steps
+    for _ in range(len(workspace.model.graph) + _MAX_ROUNDS):
+        done, editor = len(steps), Editor(workspace, by)
+        by.plan(editor)
+        if len(steps) == done:
+            return
+        if cleanups or workspace.is_current:
+            driver = Driver(workspace, cleanups)
+            driver.run(list(workspace.positions) if editor.disturbed is None else editor.disturbed)
+        if not (by.repeats and cleanups):
+            return
+    raise unsettled(steps[done:])
+
+
+def _production() -> Iterator[Pass]:
+    """Put each of our passes together from its file, its place in the order and its allowlist."""
+    defined, tables = built_in(), {1: allowlists.LEVEL_1, 2: allowlists.LEVEL_2}
+    placed = [
+        (1 if stage <= Stage.RECOGNIZE else 2, name, stage)
+        for stage, in_stage in ORDER.items()
+        for name in in_stage
+    ]
+    listed = {(level, name) for level, table in tables.items() for name in table}
+    if strays := listed ^ {each[:2] for each in placed}:
+        raise LookupError(f"{min(strays)[1]} needs a line both in allowlists.py and in pipeline.py")
+    if absent := defined.keys() ^ {name for _, name in listed}:
+        raise LookupError(f"{min(absent)} needs a file, and lines in allowlists.py and pipeline.py")
+    for level, name, stage in placed:
+        if defined[name].providers is not None or defined[name].stage is not None:
+            raise LookupError(f"{name} must leave its allowlist and its stage to those two files")
+        yield dataclasses.replace(
+            defined[name], level=level, providers=tables[level][name], stage=stage
+        )
 
 
 def _installed() -> Iterable[Pass]:

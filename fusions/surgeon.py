@@ -14,13 +14,12 @@ import onnx_ir as ir
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
 from fusions import weights
-from fusions.errors import CheckError, ModelError
 from fusions.files import gaps, reader
-from fusions.files.structure import put_in_order
 from fusions.graph import constant, walk
 from fusions.providers.names import short
 from fusions.providers.placement import pin, set_pin
-from fusions.rewrite import Pass, Stage, Workspace
+from fusions.rewrite import Editor, Pass, Stage
+from fusions.rewrite.names import Names
 from fusions.rewrite.passes import describe
 
 
@@ -37,25 +36,24 @@ def graphsurgeon_pass(
     all its edits are dropped and the report says why.
     """
 
-    def run(workspace: Workspace, this: Pass) -> bool:
-        bridge = _Bridge(workspace)
-        graph = bridge.export(workspace.model.graph)
+    def run(editor: Editor) -> None:
+        bridge = _Bridge(editor)
+        graph = bridge.export(editor.facts.model.graph)
         before = {bridge.origins[id(node)]: _outline(node) for node in _nodes(graph)}
         function(graph)
         after = {bridge.origins.get(id(node)): _outline(node) for node in _nodes(graph)}
         for node in (node for node in before if before[node] != after.get(node)):
-            if not this.admits(owner := workspace.owner(node)):
-                reason = f"{short(owner)} is not in the pass's allowlist"
-                workspace.journal.refusals.setdefault(node, {})[this.name] = reason
-                return False
-        workspace.model.graph = bridge.restore(graph)
-        try:
-            put_in_order(workspace.model)
-        except ModelError as error:
-            raise CheckError(f"pass {this.name} left the model invalid: {error}") from error
-        return True
+            if not editor.may_touch(node):
+                owner = short(editor.placement.owner(node))
+                return editor.refuse(node, f"{owner} is not in the pass's allowlist")
 
-    return Pass(*describe(function), level, providers, stage=stage, transform=run, repeats=False)
+        def restore(model: ir.Model) -> bool:
+            model.graph = bridge.restore(graph)
+            return True
+
+        return editor.restructure(restore, successors=bridge.successors)
+
+    return Pass(*describe(function), level, providers, stage, plan=run, repeats=False)
 
 
 def model_of(graph: Any) -> ir.Model:
@@ -110,9 +108,11 @@ class _OnDemand(LazyValues):  # type: ignore[misc]
 
 
 class _Bridge:
-    def __init__(self, workspace: Workspace) -> None:
-        workspace.refresh()
-        self._workspace = workspace
+    def __init__(self, editor: Editor) -> None:
+        self._facts, self._placement, self._opset = editor.facts, editor.placement, editor.opset
+        self._names = Names(editor.facts.model)
+        self.successors: dict[ir.Node | ir.Value, Any] = {}
+        """What stands for each old node and value once the graph is restored."""
         self.origins: dict[int, Any] = {}
         """What each graphsurgeon object was made from, by its `id`."""
         self._made: dict[Any, Any] = {}
@@ -121,7 +121,7 @@ class _Bridge:
     def export(self, graph: ir.Graph) -> Any:
         nodes = [self._export_node(node) for node in graph]
         inputs, outputs = (map(self._export_value, each) for each in (graph.inputs, graph.outputs))
-        made = gs.Graph(nodes, list(inputs), list(outputs), graph.name, opset=self._workspace.opset)
+        made = gs.Graph(nodes, list(inputs), list(outputs), graph.name, opset=self._opset)
         return self._remember(graph, made)
 
     def _remember(self, origin: Any, made: Any) -> Any:
@@ -139,7 +139,7 @@ class _Bridge:
                 settings[name] = list(each.value) if isinstance(each.value, tuple) else each.value
         inputs, outputs = (list(map(self._export_value, v)) for v in (node.inputs, node.outputs))
         made = gs.Node(node.op_type, node.name, settings, inputs, outputs, node.domain or None)
-        made.owner = self._workspace.owner(node)
+        made.owner = self._placement.owner(node)
         return self._remember(node, made)
 
     def _export_value(self, value: ir.Value | None) -> Any:
@@ -149,7 +149,7 @@ class _Bridge:
             return self._made[value]
         if (tensor := constant(value)) is not None:
             return self._remember(value, gs.Constant(value.name, _OnDemand(tensor)))
-        fact = self._workspace.facts[value]
+        fact = self._facts[value]
         shape = fact.shape and [dim if isinstance(dim, int) else repr(dim) for dim in fact.shape]
         return self._remember(
             value, gs.Variable(value.name, fact.dtype and fact.dtype.numpy(), shape)
@@ -186,6 +186,7 @@ class _Bridge:
             made.domain or "", made.op, inputs, settings, outputs=outputs, name=made.name
         )
         if old is not None:
+            self.successors[old] = node
             node.doc_string, node.overload = old.doc_string, old.overload
             node.metadata_props.update(old.metadata_props)
             return node
@@ -203,6 +204,7 @@ class _Bridge:
         old = self.origins.get(id(made))
         value = self._restored[id(made)] = ir.Value(name=made.name)
         if old is not None:
+            self.successors[old] = value
             value.type, value.shape, value.doc_string = old.type, old.shape, old.doc_string
             value.const_value = old.const_value if old.is_graph_input() else None
             value.metadata_props.update(old.metadata_props)
@@ -213,7 +215,7 @@ class _Bridge:
             value.const_value, value.type, value.shape = _content(made), None, None
             home = self._restored.get(id(self._made.get(old and old.graph)), main)
             if old is None:
-                value.name = self._workspace.names.value(made.name)
+                value.name = self._names.value(made.name)
             home.register_initializer(value)
         return value
 

@@ -1,29 +1,38 @@
-"""Assertions for regression tests. Each takes a `Result`, or any model that `optimize` takes."""
+"""Assertions for regression tests.
 
+Each takes what `optimize` takes or returns. For a folder, it covers all the models in it.
+"""
+
+import tempfile
+from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from fusions import interop
-from fusions.api import Result, explain
-from fusions.graph import count_ops, label, walk
+from fusions.api import explain
+from fusions.files.folder import contents
+from fusions.graph import label, walk
 from fusions.providers import names
 from fusions.providers.placement import PROVIDER
 from fusions.providers.support import HARMLESS
+from fusions.report.data import Report
 from fusions.report.expectations import count_faults
+from fusions.results import FolderResult, Result
 from fusions.runtime.verify import verify
 
 
 def op_counts(subject: Any) -> dict[str, int]:
     """Count nodes by operator name, subgraphs included."""
-    return count_ops(_model(subject).graph)
+    return dict(sorted(Counter(node.op_type for node in _nodes(subject)).items()))
 
 
 def assert_op_counts(subject: Any, counts: Mapping[str, int] = {}, /, **more: int) -> None:
     """`assert_op_counts(result, BiasGelu=12, Erf=0)`. Operators that are not named are free."""
     __tracebackhide__ = True
-    reports = [subject.report] if isinstance(subject, Result) else []
+    reports = _reports(subject)
     if faults := count_faults(op_counts(subject), {**counts, **more}, reports):
         raise AssertionError(faults)
 
@@ -31,10 +40,11 @@ def assert_op_counts(subject: Any, counts: Mapping[str, int] = {}, /, **more: in
 def assert_owners(subject: Any, **owners: str) -> None:
     """`assert_owners(result, BiasGelu="webgpu")`: there are such nodes, and all have that owner."""
     __tracebackhide__ = True
-    nodes, faults = list(walk(_model(subject).graph)), []
+    nodes, faults = _nodes(subject), []
     for op, ep in owners.items():
         found = [(n, n.metadata_props.get(PROVIDER)) for n in nodes if n.op_type == op]
-        faults += [f"there is no {op}"] * (not found)
+        if not found:
+            faults.append(f"there is no {op}")
         faults += [
             f"{op} {label(node)!r}: expected {names.resolve(ep)}, found {owner}"
             for node, owner in found
@@ -50,14 +60,20 @@ def assert_no_fallback(subject: Any, ep: str | None = None, *, strict: bool = Fa
     Shape arithmetic, and the preparing of inputs for a single upload, pass unless `strict`.
     """
     __tracebackhide__ = True
-    own = isinstance(subject, Result) and ep is None
-    found = subject.report.after if own else explain(_model(subject), ep or "webgpu").before
+    if ep is None and _reports(subject):
+        surveys = [report.after for report in _reports(subject)]
+    else:
+        surveys = [explain(model, ep or "webgpu").before for model in _models(subject)]
     faults = [
         f"{len(each.nodes)} x {each.op} ({each.cause}: {each.detail}), such as {each.nodes[0]!r}"
+        for found in surveys
         for each in found.fallbacks
         if strict or each.cause not in HARMLESS
     ]
-    faults += [f"a readback: {c.cause}" for c in found.copies if c.direction == "readback"]
+    readbacks = Counter(
+        c.cause for each in surveys for c in each.copies if c.direction == "readback"
+    )
+    faults += [f"{count} x a readback: {cause}" for cause, count in readbacks.items()]
     if faults:
         raise AssertionError("\n  ".join(["work falls back to the CPU:", *faults]))
 
@@ -65,11 +81,29 @@ def assert_no_fallback(subject: Any, ep: str | None = None, *, strict: bool = Fa
 def assert_same_values(original: Any, subject: Any, ep: str | None = None, **options: Any) -> None:
     """Run both models, as `fusions.verify` does and with its options."""
     __tracebackhide__ = True
-    verdict = verify(original, _model(subject), ep, **options)
+    with tempfile.TemporaryDirectory() as folder:
+        if isinstance(subject, FolderResult):
+            subject.save(folder)
+            subject = folder
+        verdict = verify(original, getattr(subject, "model", subject), ep, **options)
     if not verdict:
         raise AssertionError(verdict.summary)
 
 
-def _model(subject: Any) -> ir.Model:
-    model = subject.model if isinstance(subject, Result) else subject
-    return model if isinstance(model, ir.Model) else interop.to_ir(model)
+def _parts(subject: Any) -> list[Any]:
+    if interop.is_folder(subject):
+        return [Path(subject, name) for name in contents(Path(subject)).models]
+    return list(subject.results.values()) if isinstance(subject, FolderResult) else [subject]
+
+
+def _reports(subject: Any) -> list[Report]:
+    return [part.report for part in _parts(subject) if isinstance(part, Result)]
+
+
+def _models(subject: Any) -> list[ir.Model]:
+    models = (part.model if isinstance(part, Result) else part for part in _parts(subject))
+    return [each if isinstance(each, ir.Model) else interop.to_ir(each) for each in models]
+
+
+def _nodes(subject: Any) -> list[ir.Node]:
+    return [node for model in _models(subject) for node in walk(model.graph)]

@@ -98,9 +98,14 @@ class Derived(Streamed):
         shape: Sequence[int],
         rows: Callable[[int, int], Array],
         recipe: Hashable,
+        *sources: Tensor,
     ) -> None:
+        """`recipe` tells the computation from any other of the same sources."""
         super().__init__(dtype, shape, rows)
-        self.recipe = recipe
+        self.recipe: Hashable = (recipe, *map(identity, sources))
+        self.depth: int = 1 + max(
+            each.depth if isinstance(each, Derived) else 0 for each in sources
+        )
 
 
 def dims(tensor: Tensor) -> tuple[int, ...]:
@@ -164,7 +169,7 @@ def by_rows(
         block = function(*(rows(tensor, start, stop) for tensor in tensors))
         return block.astype(dtype.numpy(), copy=False)
 
-    return Derived(dtype, shape, compute, (recipe, *map(identity, tensors)))
+    return Derived(dtype, shape, compute, recipe, *tensors)
 
 
 def whole(
@@ -179,7 +184,7 @@ def whole(
         everything = function(*(tensor.numpy() for tensor in tensors)).reshape(shape)
         return np.atleast_1d(everything)[start:stop].astype(dtype.numpy(), copy=False)
 
-    return Derived(dtype, shape, compute, (recipe, tuple(shape), *map(identity, tensors)))
+    return Derived(dtype, shape, compute, (recipe, tuple(shape)), *tensors)
 
 
 def transposed(matrix: Tensor) -> Derived:
@@ -193,7 +198,7 @@ def transposed(matrix: Tensor) -> Derived:
             done += len(block)
         return columns
 
-    return Derived(matrix.dtype, (width, height), compute, ("transposed", identity(matrix)))
+    return Derived(matrix.dtype, (width, height), compute, "transposed", matrix)
 
 
 def scaled(tensor: Tensor, factor: Array) -> Derived:
@@ -206,8 +211,8 @@ def scaled(tensor: Tensor, factor: Array) -> Derived:
             product: Array = rows(tensor, start, stop) * spread[start:stop]
             return product.astype(tensor.dtype.numpy(), copy=False)
 
-    recipe = ("scaled", identity(tensor), factor.shape, factor.tobytes())
-    return Derived(tensor.dtype, dims(tensor), compute, recipe)
+    recipe = ("scaled", factor.shape, factor.tobytes())
+    return Derived(tensor.dtype, dims(tensor), compute, recipe, tensor)
 
 
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Streamed | None:
@@ -221,4 +226,4 @@ def cast(tensor: Tensor, dtype: ir.DataType) -> Derived:
         with np.errstate(over="ignore"):
             return rows(tensor, start, stop).astype(dtype.numpy())
 
-    return Derived(dtype, dims(tensor), compute, ("cast", dtype, identity(tensor)))
+    return Derived(dtype, dims(tensor), compute, ("cast", dtype), tensor)

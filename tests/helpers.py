@@ -14,6 +14,7 @@ from fusions.providers.names import CPU
 from fusions.runtime import session
 from fusions.runtime.compare import difference
 from fusions.runtime.feeds import Sizes, make_feed
+from fusions.runtime.runner import Setup
 
 ROOT = Path(__file__).parent.parent
 SIZES = (Sizes(1, 1, 5, 8), Sizes(2, 8, 0, 6), Sizes(3, 40, 3, 9))
@@ -50,7 +51,7 @@ def feeds_for(model, sizes=SIZES):
 def run(child, model, feeds=None, provider=CPU, *, optimize=False, **setup):
     """Return each feed's outputs, and raise if any run fails."""
     feeds = feeds_for(model) if feeds is None else feeds
-    how = session.Setup(provider, optimize, **setup)
+    how = Setup(provider, optimize, **setup)
     outcomes = child(session.run, model.SerializeToString(), how, feeds)
     for outcome in outcomes:
         if isinstance(outcome, RunError):

@@ -2,7 +2,7 @@
 
 # run: the flags of `fusions optimize`
 # refused: part of a reason that the report must give
-# expect: one line for each node of the result; `pytest --update-golden` writes these
+# expect: one line for each node of the result, and each check; `pytest --update-golden` writes these
 """
 
 import re
@@ -20,6 +20,7 @@ from fusions import graph
 from fusions.cli import app
 from fusions.providers import names
 from fusions.providers.placement import PROVIDER
+from fusions.rewrite import checks
 
 CASES = sorted((Path(__file__).parent / "golden").glob("*.onnxtxt"))
 
@@ -52,7 +53,7 @@ def listing(model):
             ).replace(" ", "")
         return spelt.setdefault(value, f"v{len(spelt)}")
 
-    for node in graph.walk(loaded.graph):
+    for node in (node for node in graph.walk(loaded.graph) if not graph.is_check(node)):
         settings = graph.attributes(node).items()
         shown = ", ".join(
             f"{k}={v:.6g}" if isinstance(v, float) else f"{k}={v}".replace(" ", "")
@@ -63,6 +64,7 @@ def listing(model):
         inputs, owner = ", ".join(map(spell, node.inputs)), node.metadata_props.get(PROVIDER)
         line = f"{', '.join(map(spell, node.outputs))} = {call}({inputs})"
         yield f"{line} @{names.short(owner)}" if owner else line
+    yield from (f"stops if {each.partition(';')[0]}" for each in checks.described(loaded))
 
 
 def load_case(case):
@@ -87,7 +89,7 @@ def test_golden(case, child, tmp_path, request):
         kept = re.sub(r"^# expect:.*\n", "", text, flags=re.MULTILINE)
         case.write_text(text := kept + "".join(f"# expect: {line}\n" for line in lines))
     assert lines == comments(text, "expect")
-    reasons = [f"{each.name}: {each.reason}" for each in report.near_misses]
+    reasons = [f"{each.name}: {each.reason}" for each in report.near_misses + report.choices]
     for wanted in comments(text, "refused"):
         assert any(wanted in reason for reason in reasons), reasons
     assert_same(child, narrowed(model, result), result)

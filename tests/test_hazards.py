@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 from conftest import unavailable
+from fusions.providers.hazards import HAZARDS
 from hazard_cases import CASES
 from helpers import assert_close, assert_same, feeds_for, parse, run
 
 import fusions
 from fusions.errors import RunError
-from fusions.providers.hazards import HAZARDS
 from fusions.providers.names import WEBGPU
 
 

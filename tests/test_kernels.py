@@ -12,7 +12,7 @@ from fusions.providers.names import CPU, CUDA, JS, WEBGPU
 from fusions.providers.table_files import read_table
 from fusions.runtime import trace
 from fusions.runtime.capture import capture
-from fusions.runtime.session import Setup
+from fusions.runtime.runner import Setup
 
 DOCUMENT = """## Operators implemented by CUDAExecutionProvider
 

@@ -10,7 +10,7 @@ from fusions import testing
 from fusions.providers.names import CPU, WEBGPU
 from fusions.runtime import trace
 from fusions.runtime.feeds import Sizes
-from fusions.runtime.session import Setup
+from fusions.runtime.runner import Setup
 
 BOTH = pytest.mark.parametrize("build", [models.encoder, models.decoder])
 

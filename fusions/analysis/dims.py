@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TypeAlias
+
+
+class Unknowable(Exception):
+    """Raised where a fact that is needed is not known, or a node is malformed."""
 
 
 class Atom:
     """An unknown axis length, or `op` ("min", "max", "floordiv", "broadcast") of `args`."""
 
-    __slots__ = ("args", "depth", "index", "name", "op")
+    __slots__ = ("args", "depth", "index", "is_inner", "leaves", "name", "op")
 
     def __init__(self, index: int, name: str, op: str = "", args: tuple[Dim, ...] = ()) -> None:
         self.index, self.name, self.op, self.args = index, name, op, args
+        self.is_inner = True
+        """Whether it is anything else than the length of an input's axis."""
+        self.leaves: frozenset[Atom] = frozenset().union(*map(leaves, args)) or frozenset({self})
         self.depth: int = max((a.depth + 1 for arg in args for a in atoms(arg)), default=0)
 
     def __lt__(self, other: Atom) -> bool:
@@ -45,14 +53,17 @@ class Expr:
         return self is other or (isinstance(other, Expr) and self.terms == other.terms)
 
     def __add__(self, other: Dim) -> Dim:
+        if other == 0:
+            return self
         total = dict(self.terms)
         for monomial, coefficient in terms(other).items():
             total[monomial] = total.get(monomial, 0) + coefficient
         return from_terms(total)
 
     def __mul__(self, other: Dim) -> Dim:
-        if other == 1:
-            return self
+        if isinstance(other, int):
+            scaled = {monomial: a * other for monomial, a in self.terms.items()}
+            return self if other == 1 else Expr(scaled) if other else 0
         total: Terms = {}
         for left, a in self.terms.items():
             for right, b in terms(other).items():
@@ -108,9 +119,21 @@ def atoms(dim: Dim) -> list[Atom]:
     return [atom for monomial in terms(dim) for atom in monomial]
 
 
+def leaves(dim: Dim) -> set[Atom]:
+    """Return the unknown axis lengths on which a dimension depends."""
+    return {leaf for atom in atoms(dim) for leaf in atom.leaves}
+
+
+def is_unwieldy(dim: Dim) -> bool:
+    """Return whether a formula is so long that following it would take more than linear time."""
+    return isinstance(dim, Expr) and (len(dim.terms) > 16 or max(map(len, dim.terms)) > 8)
+
+
 def as_atom(dim: Dim) -> Atom | None:
-    found = atoms(dim)
-    return found[0] if len(found) == 1 and terms(dim) == {(found[0],): 1} else None
+    if isinstance(dim, int) or len(dim.terms) > 1:
+        return None
+    ((monomial, coefficient),) = dim.terms.items()
+    return monomial[0] if len(monomial) == coefficient == 1 else None
 
 
 def product(factors: Iterable[Dim]) -> Dim:
@@ -121,9 +144,12 @@ def product(factors: Iterable[Dim]) -> Dim:
             number *= factor
         else:
             symbolic = factor * symbolic
+            if isinstance(symbolic, Expr) and len(symbolic.terms) > 1024:
+                raise Unknowable
     return symbolic * number
 
 
+@functools.lru_cache(maxsize=4096)
 def divide(dividend: Dim, divisor: Dim) -> Dim | None:
     """Return the quotient if the polynomials divide exactly."""
     if divisor == 0:
@@ -150,12 +176,15 @@ def static(shape: Iterable[Dim] | None) -> tuple[int, ...] | None:
     """Return the dimensions if all of them are numbers."""
     if shape is None:
         return None
-    shape = tuple(shape)
-    numbers = tuple(dim for dim in shape if isinstance(dim, int))
-    return numbers if len(numbers) == len(shape) else None
+    numbers = []
+    for dim in shape:
+        if not isinstance(dim, int):
+            return None
+        numbers.append(dim)
+    return tuple(numbers)
 
 
-def evaluate(dim: Dim, lengths: dict[Atom, int]) -> int:
+def evaluate(dim: Dim, lengths: Mapping[Atom, int]) -> int:
     """Compute a dimension, given the length of each unknown axis in it."""
 
     def value(atom: Atom) -> int:

@@ -1,18 +1,31 @@
 """Compute with constants on ONNX Runtime's CPU provider, so that folding changes no result."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
-import onnxruntime
 
+from fusions.analysis.schemas import signature_of
+from fusions.errors import RunError
 from fusions.graph import Array, constant, operands
+from fusions.installed import onnxruntime
+
+_OLDEST_OPSET = 7
+_SMALL = 4096
+
+
+class CannotEvaluate(Exception):
+    def __init__(self, reason: str, *, is_general: bool) -> None:
+        super().__init__(reason)
+        self.is_general = is_general
+        """Whether the installed runtime is the cause, rather than these nodes."""
 
 
 def evaluate(
     nodes: Sequence[ir.Node], model: ir.Model, given: Mapping[ir.Value, Array] | None = None
-) -> list[Array] | None:
-    """Run nodes on constants and `given`. Return the last one's outputs, if it can be run."""
+) -> list[Array]:
+    """Run nodes on constants and `given`, and return the last one's outputs."""
     names: dict[ir.Value, str] = {}
     graph = onnx.GraphProto(name="constants")
     for node in nodes:
@@ -31,16 +44,30 @@ def evaluate(
             attribute=map(ir.serde.serialize_attribute, node.attributes.values()),
         )
     graph.output.extend(onnx.ValueInfoProto(name=names[v]) for v in nodes[-1].outputs if v.name)
-    opset = onnx.helper.make_opsetid("", model.opset_imports[""])
-    proto = onnx.ModelProto(ir_version=10, graph=graph, opset_import=[opset])
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # The oldest opset with these versions of the operators, since the model's may be too new.
+    versions = (found.since for node in nodes if (found := signature_of(node, model)))
+    opset = min(max(_OLDEST_OPSET, *versions, 0), model.opset_imports[""])
+    imports = [onnx.helper.make_opsetid("", opset)]
+    encoded = onnx.ModelProto(ir_version=10, graph=graph, opset_import=imports).SerializeToString()
+    return _remembered(encoded) if len(encoded) < _SMALL and not given else _run(encoded)
+
+
+def _run(model: bytes) -> list[Array]:
+    try:
+        runtime = onnxruntime()
+    except RunError as error:
+        raise CannotEvaluate(str(error), is_general=True) from error
+    options = runtime.SessionOptions()
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
     try:
-        session = onnxruntime.InferenceSession(
-            proto.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
-        )
+        session = runtime.InferenceSession(model, options, ["CPUExecutionProvider"])
         return list(session.run(None, {}))
-    except Exception:  # The runtime's errors share no narrower base.
-        return None
+    except Exception as error:  # The runtime's errors share no narrower base.
+        reason = f"onnxruntime {runtime.__version__} is too old for their opset"
+        raise CannotEvaluate(reason, is_general="opset" in str(error).lower()) from error
+
+
+_remembered = functools.lru_cache(maxsize=32)(_run)
+"""The layers of a model compute the same few numbers."""

@@ -1,23 +1,26 @@
 """The facts of a whole model, inferred node by node and kept current through rewrites."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
 from fusions.analysis import dims, standard
-from fusions.analysis.dims import Dim, Shape
-from fusions.analysis.fact import MAX_ITEMS, UNKNOWN, Fact, Site, Unknowable
+from fusions.analysis.assumptions import Assumptions
+from fusions.analysis.dims import Dim, Shape, Unknowable
+from fusions.analysis.fact import MAX_ITEMS, UNKNOWN, Fact, Site
 from fusions.analysis.items import ITEM_RULES
 from fusions.analysis.schemas import Signature, signature_of
 from fusions.analysis.shapes import SHAPE_RULES
 from fusions.analysis.sizes import Sizes
-from fusions.graph import INTEGERS, Type, constant, kind, subgraphs
+from fusions.graph import INTEGERS, Type, attribute, constant, kind, subgraphs
 from fusions.weights import Tensor
 from fusions.weights import dims as tensor_dims
 
 _COUNTABLE = INTEGERS | {Type.BOOL}
-_ANONYMOUS = (None, "", "?", "-1", "None")
-# A malformed node must leave its outputs unknown, whichever way it trips a rule.
-_MALFORMED = (Unknowable, ValueError, IndexError, TypeError, AttributeError, ZeroDivisionError)
+_MAY_OVERFLOW = frozenset({"Cast", "Add", "Sub", "Mul", "Div", "Neg", "Abs", "ReduceProd"})
+_ELEMENT_TYPES = {each.value: each for each in Type if each != Type.UNDEFINED}
+_SWEEPS = 3
 
 
 class Facts:
@@ -26,13 +29,21 @@ class Facts:
     Only the declarations of inputs are trusted. Exporters write wrong shapes on other values.
     """
 
-    def __init__(self, model: ir.Model, earlier: "Facts | None" = None) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        assumptions: Assumptions | None = None,
+        earlier: "Facts | None" = None,
+    ) -> None:
         """`earlier` is an analysis from before some rewrites, whose bounds on inputs still hold."""
-        self.model = model
+        self.model, self.assumptions = model, assumptions or Assumptions()
         self._facts: dict[ir.Value, Fact] = {}
+        self._shared: dict[Fact, Fact] = {}
+        self._inferred: dict[tuple[object, ...], list[Fact]] = {}
         self._sizes = {model.graph: Sizes()}
         self._shapes_seen: set[Shape] = set()
-        self._analyse(model.graph, earlier)
+        self._analyse_inputs(earlier)
+        self._analyse(model.graph)
 
     def __getitem__(self, value: ir.Value | None) -> Fact:
         if value is None:
@@ -40,11 +51,21 @@ class Facts:
         fact = self._facts.get(value)
         if fact is None:
             tensor = constant(value)
-            fact = self._facts[value] = _declared(value) if tensor is None else of_tensor(tensor)
-        return fact
+            self.refine(value, _declared(value) if tensor is None else of_tensor(tensor))
+        return fact or self._facts[value]
 
-    def __setitem__(self, value: ir.Value, fact: Fact) -> None:
-        self._facts[value] = fact
+    def refine(self, value: ir.Value, fact: Fact) -> bool:
+        """Add to what is known about a value. Return whether that is more than before."""
+        known = self._facts.get(value)
+        if known is not None:
+            fact = known.joined(fact)
+        fact = self._facts[value] = self._shared.setdefault(fact, fact)
+        return fact is not known
+
+    def forget(self, values: Sequence[ir.Value]) -> None:
+        """Drop values that are not, or are no longer, in the model."""
+        for value in values:
+            self._facts.pop(value, None)
 
     def sizes(self, graph: ir.Graph | None) -> Sizes:
         return self._sizes[self.model.graph if graph is None else graph]
@@ -62,7 +83,7 @@ class Facts:
         site = self.site(node, graph)
         if site is None:
             return [_declared(value) for value in node.outputs]
-        inferred = self._control_flow(site) if subgraphs(node) else self._operator(site)
+        inferred = self._control_flow(site) if subgraphs(node) else self._remembered(site)
         return [
             _declared(value) if fact.dtype is None and fact.container is None else fact
             for value, fact in zip(node.outputs, inferred)
@@ -85,71 +106,93 @@ class Facts:
         wide = dtype.bitwidth >= 32 and low >= limits.min
         if wide and any(dims.divide(volume, dim) for volume in volumes):
             return True
+        sizes.gave_up = True
         sizes.learned_late |= wide and sizes.learning  # A later tensor may yet show that it fits.
         return False
 
-    def _analyse(self, graph: ir.Graph, earlier: "Facts | None" = None) -> None:
+    def _analyse_inputs(self, earlier: "Facts | None") -> None:
+        sizes, symbols = self.sizes(None), self.assumptions.symbols(self.model)
+        sizes.learning = True
+        for value in self.model.graph.inputs:
+            fact = _declared(value)
+            if fact.dtype is not None and value.shape is not None:
+                axes = (((value.name or "", index), dim) for index, dim in enumerate(value.shape))
+                shape = tuple(
+                    dim
+                    if isinstance(dim, int) and dim >= 0
+                    else sizes.unknown(*symbols.get(axis, (axis, "")), is_inner=False)
+                    for axis, dim in axes
+                )
+                fact = Fact(fact.dtype, shape)
+                self._shapes_seen.add(shape)
+            self.refine(value, fact)
+            for new, old in zip(fact.shape or (), (earlier and earlier[value].shape) or ()):
+                assert earlier is not None
+                sizes.learn(new, *earlier.sizes(None).bounds(old))
+
+    def _analyse(self, graph: ir.Graph) -> None:
         sizes = self._sizes[graph]
         sizes.learning = True
-        for value in graph.inputs:
-            self[value] = self._input(value, trusted=graph is self.model.graph)
-            self._shapes_seen.add(self[value].shape or ())
-            if earlier is not None:
-                for new, old in zip(self[value].shape or (), earlier[value].shape or ()):
-                    sizes.learn(new, *earlier.sizes(None).bounds(old))
-        for _ in range(3):
+        for _ in range(_SWEEPS):
             sizes.gave_up = sizes.learned_late = False
             for node in graph:
                 for inner in subgraphs(node):
                     self._sizes[inner] = Sizes(sizes)
+                    self._analyse_variables(inner)
                     self._analyse(inner)
                 for value, fact in zip(node.outputs, self.infer(node)):
-                    self._facts[value] = fact
-                    self._shapes_seen.add(fact.shape or ())
+                    self._facts[value] = self._shared.setdefault(fact, fact)
             if not sizes.learned_late:
                 break
         sizes.learning = False
 
-    def _input(self, value: ir.Value, *, trusted: bool) -> Fact:
-        """Take an input at its word. A loop may change its variables' lengths, so not those."""
-        fact, sizes = _declared(value), self.sizes(None)
-        if fact.dtype is None or value.shape is None:
-            return fact
-        shape: list[Dim] = []
-        for axis, dim in enumerate(value.shape):
-            if trusted and isinstance(dim, int) and dim >= 0:
-                shape.append(dim)
-            elif trusted and not isinstance(dim, int) and dim.value not in _ANONYMOUS:
-                shape.append(sizes.unknown(dim.value, str(dim.value)))
-            else:
-                shape.append(sizes.unknown((value, axis)))
-        return Fact(fact.dtype, tuple(shape))
+    def _analyse_variables(self, body: ir.Graph) -> None:
+        """A loop may change its variables' lengths, so only their ranks are taken as declared."""
+        for value in body.inputs:
+            fact = _declared(value)
+            if fact.dtype is not None and value.shape is not None:
+                lengths = (self.sizes(None).unknown((value, i)) for i in range(len(value.shape)))
+                fact = Fact(fact.dtype, tuple(lengths))
+            self.refine(value, fact)
 
     def _control_flow(self, site: Site) -> list[Fact]:
-        outputs = [[self[value] for value in inner.outputs] for inner in subgraphs(site.node)]
-        if kind(site.node) == "If" and len(outputs) == 2:
+        node, count = site.node, len(site.node.outputs)
+        outputs = [[self[value] for value in inner.outputs] for inner in subgraphs(node)]
+        if kind(node) == "If" and [len(each) for each in outputs] == [count, count]:
+            if (branch := taken_branch(node, self)) is not None:
+                return [self[value] for value in branch.outputs]
             return [_either(site, index, *pair) for index, pair in enumerate(zip(*outputs))]
-        if kind(site.node) in ("Loop", "Scan"):
-            return [Fact(fact.dtype) for fact in outputs[0][-len(site.node.outputs) :]]
-        return [UNKNOWN] * len(site.node.outputs)
+        if kind(node) in ("Loop", "Scan") and len(outputs[0]) >= count:
+            return [Fact(fact.dtype) for fact in outputs[0][-count:]]
+        return [UNKNOWN] * count
+
+    def _remembered(self, site: Site) -> list[Fact]:
+        """The layers of a model ask the same questions, so exact answers are kept."""
+        node, sizes = site.node, site.sizes
+        if node.op_type in _READS_FLOATS or kind(node) not in SHAPE_RULES:
+            return self._operator(site)
+        settings = [(name, each.value) for name, each in node.attributes.data.items()]
+        key = (site.signature, sizes, len(node.outputs), *map(id, site.facts), *settings)
+        if (found := self._inferred.get(key)) is None:
+            gave_up, sizes.gave_up = sizes.gave_up, False
+            found = self._operator(site)
+            if not sizes.gave_up:
+                self._inferred[key] = found
+            sizes.gave_up |= gave_up
+        return found
 
     def _operator(self, site: Site) -> list[Fact]:
         name, count = kind(site.node), len(site.node.outputs)
         dtypes = [_output_type(site, site.signature, index) for index in range(count)]
-        try:
-            shapes = SHAPE_RULES[name](site) if name in SHAPE_RULES and dtypes[0] else None
-        except _MALFORMED:
-            shapes = None
-        if shapes is None:
-            found = standard.infer(site)
-            if name in SHAPE_RULES and name not in _LEFT_TO_THE_STANDARD:
-                found = [fact._replace(shape=None) for fact in found]
-            found = [f if f != UNKNOWN else Fact(dtype) for f, dtype in zip(found, dtypes)]
+        if name not in SHAPE_RULES:
+            found = [f if f != UNKNOWN else Fact(t) for f, t in zip(standard.infer(site), dtypes)]
+        elif dtypes[0] is None:
+            found = [fact._replace(shape=None) for fact in standard.infer(site)]
         else:
-            listed = shapes if isinstance(shapes, list) else [shapes]
-            found = [Fact(*pair) for pair in zip(dtypes, listed + [None] * count)]
+            found = [Fact(*pair) for pair in zip(dtypes, _shapes(site))]
         if count and name in ITEM_RULES:
             found[0] = self._with_items(site, found[0])
+        self._shapes_seen.update(fact.shape or () for fact in found)
         return found
 
     def _with_items(self, site: Site, fact: Fact) -> Fact:
@@ -160,21 +203,29 @@ class Facts:
             return fact
         try:
             items = ITEM_RULES[site.node.op_type](site, count)
-        except _MALFORMED:
-            return fact
-        if len(items) != count:
-            return fact
-        if site.node.op_type in _MAY_OVERFLOW:
-            assert fact.dtype is not None
-            if not all(self.fits(item, fact.dtype, site.sizes) for item in items):
+            if len(items) != count or any(map(dims.is_unwieldy, items)):
                 return fact
+            assert fact.dtype is not None
+            if site.node.op_type in _MAY_OVERFLOW and not all(
+                self.fits(item, fact.dtype, site.sizes) for item in items
+            ):
+                return fact
+        except Unknowable:
+            return fact
         return Fact(fact.dtype, fact.shape, items)
 
 
-_MAY_OVERFLOW = frozenset({"Cast", "Add", "Sub", "Mul", "Div", "Neg", "Abs", "ReduceProd"})
-_LEFT_TO_THE_STANDARD = frozenset(
-    {"MaxPool", "AveragePool", "LpPool", "Resize", "Upsample", "Split", "Pad", "Tile", "Slice"}
-)
+_READS_FLOATS = frozenset({"Resize", "Upsample"})
+"""Their rules look at a constant that no fact describes."""
+
+
+def taken_branch(node: ir.Node, facts: Facts) -> ir.Graph | None:
+    """Return the branch that an If always takes."""
+    condition = facts[node.inputs[0]].items
+    if condition not in ((0,), (1,)):
+        return None
+    branch: ir.Graph | None = attribute(node, "then_branch" if condition == (1,) else "else_branch")
+    return branch
 
 
 def of_tensor(tensor: Tensor) -> Fact:
@@ -182,6 +233,18 @@ def of_tensor(tensor: Tensor) -> Fact:
     if tensor.dtype in _COUNTABLE and len(shape) <= 1 and tensor.size <= MAX_ITEMS:
         return Fact(tensor.dtype, shape, tuple(map(int, tensor.numpy().ravel().tolist())))
     return Fact(tensor.dtype, shape)
+
+
+def _shapes(site: Site) -> list[Shape | None]:
+    try:
+        found = SHAPE_RULES[kind(site.node)](site)
+    except Unknowable:
+        found = []
+    shapes = [
+        shape and site.named([None if dims.is_unwieldy(dim) else dim for dim in shape], index)
+        for index, shape in enumerate(found if isinstance(found, list) else [found])
+    ]
+    return shapes + [None] * len(site.node.outputs)
 
 
 def _declared(value: ir.Value) -> Fact:
@@ -197,21 +260,21 @@ def _either(site: Site, output: int, a: Fact, b: Fact) -> Fact:
         return a
     if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
         return Fact(a.dtype or b.dtype)
-    pairs = enumerate(zip(a.shape, b.shape))
     return Fact(
-        a.dtype, tuple(x if x == y else site.unknown(axis, output) for axis, (x, y) in pairs)
+        a.dtype, site.named([x if x == y else None for x, y in zip(a.shape, b.shape)], output)
     )
 
 
 def _output_type(site: Site, signature: Signature, index: int) -> Type | None:
     """Return the element type that the signature, or an attribute, fixes for an output."""
     if site.node.op_type == "Cast":
-        to = site.attribute("to")
-        return Type(to) if isinstance(to, int) else None
+        return _ELEMENT_TYPES.get(site.attribute("to"))
     if site.node.op_type == "ConstantOfShape":
         fill = site.attribute("value")
         return Type.FLOAT if fill is None else fill.dtype
     formal = signature.output(index)[1]
+    if formal == "QK":  # Attention's scores, whose type the runtime cannot infer.
+        formal = "T"
     for position, fact in enumerate(site.facts):
         if fact is not None and fact.dtype is not None and signature.input(position)[1] == formal:
             return fact.dtype

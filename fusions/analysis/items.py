@@ -1,12 +1,11 @@
 """The elements of small integer tensors, which is how a graph computes with its own shapes."""
 
-import operator
 from collections.abc import Callable
 from functools import partial, reduce
 
 from fusions.analysis import dims
-from fusions.analysis.dims import Dim, Shape
-from fusions.analysis.fact import Site, Unknowable, register
+from fusions.analysis.dims import Dim, Shape, Unknowable
+from fusions.analysis.fact import Site, normalize, paired, register
 from fusions.analysis.operators import RESHAPES
 from fusions.analysis.shapes import slice_bounds
 from fusions.graph import Type
@@ -42,7 +41,7 @@ def _cast(site: Site, count: int) -> Shape:
 
 @_rule("ConstantOfShape")
 def _fill(site: Site, count: int) -> Shape:
-    return (int(site.attribute("value").numpy().item()),) * count
+    return tuple(map(int, site.attribute("value").numpy().ravel())) * count
 
 
 @_rule("Concat")
@@ -55,7 +54,8 @@ def _gather(site: Site, count: int) -> Shape:
     indices = dims.static(site.items(1))
     if indices is None:
         raise Unknowable
-    return tuple(site.items(0)[index] for index in indices)
+    items = site.items(0)
+    return tuple(items[normalize(index, len(items))] for index in indices)
 
 
 @_rule("Slice")
@@ -108,10 +108,10 @@ def _modulo(site: Site, a: Dim, b: Dim) -> Dim:
 
 
 _POINTWISE: dict[str, Callable[..., Dim]] = {
-    "Add": lambda site, a, b: operator.add(a, b),
-    "Sub": lambda site, a, b: operator.sub(a, b),
-    "Mul": lambda site, a, b: operator.mul(a, b),
-    "Neg": lambda site, a: operator.neg(a),
+    "Add": lambda site, a, b: a + b,
+    "Sub": lambda site, a, b: a - b,
+    "Mul": lambda site, a, b: a * b,
+    "Neg": lambda site, a: -a,
     "Div": _divide,
     "Mod": _modulo,
     "Abs": lambda site, a: site.sizes.maximum(a, -a),
@@ -134,4 +134,4 @@ def _pointwise(site: Site, count: int) -> Shape:
     function = _POINTWISE[site.node.op_type]
     columns = [site.items(index) for index in site.present()]
     spread = (column * count if len(column) == 1 else column for column in columns)
-    return tuple(function(site, *row) for row in zip(*spread, strict=True))
+    return tuple(function(site, *row) for row in paired(*spread))

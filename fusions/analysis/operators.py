@@ -10,6 +10,8 @@ SELECTIONS = (*VIEWS, "Identity", "Expand", "Tile", "Slice", "Gather", "Split")
 
 COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 
+COMMUTATIVE = frozenset({"Add", "Mul", "And", "Or", "Xor", "Equal"})
+
 BROADCASTS = (
     *COMPARISONS,
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Sum", "Mean"),
@@ -19,13 +21,27 @@ BROADCASTS = (
 UNARY = (
     *("Cast", "Identity", "Neg", "Abs", "Not", "Sign", "Floor", "Ceil", "Round", "IsNaN", "IsInf"),
     *("Sqrt", "Reciprocal", "Exp", "Log", "Sin", "Cos", "Tanh", "Erf", "Sigmoid", "Relu", "Gelu"),
+    *("Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "BitwiseNot"),
+    *("Elu", "Selu", "Celu", "LeakyRelu", "ThresholdedRelu", "Softplus", "Softsign", "Shrink"),
+    *("HardSigmoid", "HardSwish", "Mish", "Swish"),
 )
 
 ELEMENTWISE = (*UNARY, *BROADCASTS)
 
 REDUCTIONS = tuple(
     f"Reduce{name}"
-    for name in ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSumExp")
+    for name in (
+        "Sum",
+        "Mean",
+        "Max",
+        "Min",
+        "Prod",
+        "L1",
+        "L2",
+        "SumSquare",
+        "LogSum",
+        "LogSumExp",
+    )
 )
 
 RANDOM = frozenset(
@@ -36,3 +52,13 @@ RANDOM = frozenset(
 QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
 
 NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+
+SIZED_BY_SHAPES = frozenset(
+    {*RESHAPES, "Expand", "Tile", "Slice", "Split", "Pad", "Concat", "Resize", "Upsample"}
+    | {"Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool"}
+)
+"""Their results' shapes do not depend on what the first input holds."""
+
+OWN_DOMAIN = "fusions"
+ATTENTION = f"{OWN_DOMAIN}.Attention"
+"""What attention is between being recognized and getting its kernel. It never reaches a file."""

@@ -7,14 +7,13 @@ from itertools import product
 import numpy as np
 import onnx_ir as ir
 
+from fusions.analysis import dims
 from fusions.analysis.facts import Facts
 from fusions.analysis.operators import COMPARISONS, SELECTIONS
+from fusions.analysis.sizes import LONGEST
 from fusions.graph import FLOATS, INTEGERS, Type, array, attribute, kind, operands
 
 Range = tuple[float, float]
-
-DEVICE_AXIS = 2**28
-"""No axis of a tensor on a GPU provider is longer: a buffer holds no more."""
 
 _DEPTH = 48
 _RISING: dict[str, Callable[[float], float]] = {
@@ -39,6 +38,9 @@ class Ranges:
 
     def __init__(self, facts: Facts, given: Mapping[ir.Value, Range | None] | None = None) -> None:
         self._facts = facts
+        self._longest = facts.assumptions.longest_axis
+        self.counts_on_lengths = False
+        """Whether some answer rests on the assumption that no axis is very long."""
         self._found: dict[ir.Value, Range | None] = dict(given or {})
 
     def __call__(self, value: ir.Value | None, depth: int = 0) -> Range | None:
@@ -68,7 +70,8 @@ class Ranges:
             return content.min().item(), content.max().item()
         sizes = self._facts.sizes(node.graph)
         if fact.items:
-            return _hull([sizes.bounds(item, DEVICE_AXIS) for item in fact.items])
+            self.counts_on_lengths |= dims.static(fact.items) is None
+            return _hull([sizes.bounds(item, self._longest) for item in fact.items])
         name, inputs = kind(node), operands(node)
 
         def of(index: int) -> Range | None:
@@ -82,10 +85,10 @@ class Ranges:
             return _hull([of(0), (0, 0)])
         if name == "ConstantOfShape":
             fill = attribute(node, "value")
-            number = 0 if fill is None else fill.numpy().item()
-            return number, number
+            numbers = [0] if fill is None else fill.numpy().ravel().tolist()
+            return _hull([(each, each) for each in numbers]) if numbers else None
         if name in ("Shape", "NonZero", "ArgMax", "ArgMin"):
-            return 0, DEVICE_AXIS
+            return 0, LONGEST
         if name == "Concat":
             return _hull([of(index) for index in range(len(inputs))])
         if name == "Range":
@@ -96,8 +99,10 @@ class Ranges:
             signed = attribute(node, "fmod") and not self.within(inputs[0], 0, math.inf)
             return (1 - divisor[1] if signed else 0), divisor[1] - 1
         if name == "CumSum":
-            each = of(0)
-            return each and (min(0, each[0] * DEVICE_AXIS), max(0, each[1] * DEVICE_AXIS))
+            each, shape = of(0), self._facts[inputs[0]].shape
+            count = max(sizes.bounds(dim, self._longest)[1] for dim in shape) if shape else LONGEST
+            self.counts_on_lengths = True
+            return each and (min(0, each[0] * count), max(0, each[1] * count))
         if name in ("ReduceMax", "ReduceMin"):
             return of(0) if all(map(sizes.positive, self._facts[inputs[0]].shape or (0,))) else None
         if name == "Clip" and len(node.inputs) == len(inputs) == 3:
@@ -109,7 +114,7 @@ class Ranges:
     def _where(self, inputs: list[ir.Value], depth: int) -> Range | None:
         condition, chosen, other = inputs
         low, high = self(condition, depth) or (0, 1)
-        taken = [chosen] * int(high) + [other] * (1 - int(low))
+        taken = [chosen] if low else [chosen, other] if high else [other]
         return _hull([self(value, depth) for value in taken])
 
 
@@ -129,7 +134,8 @@ def _pointwise(name: str, given: list[Range | None]) -> Range | None:
         pick = min if name == "Min" else max
         return pick(each[0] for each in ranges), pick(each[1] for each in ranges)
     if name in ("Neg", "Not"):
-        return (name == "Not") - high, (name == "Not") - low
+        top = 1 if name == "Not" else 0
+        return top - high, top - low
     if name == "Abs":
         return max(low, -high, 0), max(-low, high)
     if name == "Equal":

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from functools import partial
 
 from fusions.analysis import dims
-from fusions.analysis.dims import Dim, Shape
-from fusions.analysis.fact import Site, Unknowable, normalize, register
-from fusions.analysis.operators import BROADCASTS, NORMS, REDUCTIONS, UNARY
+from fusions.analysis.dims import Dim, Shape, Unknowable
+from fusions.analysis.fact import Site, normalize, paired, register
+from fusions.analysis.operators import ATTENTION, BROADCASTS, NORMS, REDUCTIONS, UNARY
 from fusions.analysis.sizes import LONGEST, Sizes
+from fusions.analysis.windows import WINDOW_RULES
+from fusions.graph import Type
 
-SHAPE_RULES: dict[str, Callable[[Site], Shape | list[Shape | None]]] = {}
+SHAPE_RULES: dict[str, Callable[[Site], Shape | list[Shape | None]]] = dict(WINDOW_RULES)
 """A rule returns the first output's shape, or a list for several outputs."""
 
 _rule = partial(register, SHAPE_RULES)
@@ -52,13 +54,9 @@ def _target(site: Site, index: int) -> list[Dim | None]:
     return [None] * count[0]
 
 
-def _named(site: Site, shape: list[Dim | None]) -> Shape:
-    return tuple(site.unknown(axis) if dim is None else dim for axis, dim in enumerate(shape))
-
-
 @_rule("ConstantOfShape")
 def _constant_of_shape(site: Site) -> Shape:
-    return _named(site, _target(site, 0))
+    return site.named(_target(site, 0))
 
 
 @_rule("Expand")
@@ -72,19 +70,19 @@ def _expand(site: Site) -> Shape:
         else site.sizes.broadcast(have, want)
         for have, want in zip((*[1] * (rank - len(source)), *source), padded)
     ]
-    return _named(site, merged)
+    return site.named(merged)
 
 
 @_rule("Tile")
 def _tile(site: Site) -> Shape:
-    return tuple(dim * count for dim, count in zip(site.shape(), site.items(1), strict=True))
+    return tuple(dim * count for dim, count in paired(site.shape(), site.items("repeats")))
 
 
 @_rule("Reshape")
 def _reshape(site: Site) -> Shape:
     source = None if site.facts[0] is None else site.facts[0].shape
     allowzero = bool(site.attribute("allowzero"))
-    return _named(site, _reshaped(site.sizes, source, _target(site, 1), allowzero))
+    return site.named(_reshaped(site.sizes, source, _target(site, 1), allowzero))
 
 
 def _reshaped(
@@ -170,16 +168,19 @@ def _squeeze(site: Site) -> Shape:
 @_rule("Transpose")
 def _transpose(site: Site) -> Shape:
     shape = site.shape()
-    return tuple(shape[axis] for axis in site.attribute("perm", range(len(shape))[::-1]))
+    perm = site.attribute("perm", range(len(shape))[::-1])
+    if sorted(perm) != list(range(len(shape))):
+        raise Unknowable
+    return tuple(shape[axis] for axis in perm)
 
 
 @_rule("Concat")
 def _concat(site: Site) -> Shape:
     shapes = [site.shape(index) for index in site.present()]
-    joined = site.axis(None, len(shapes[0]))
+    joined = site.axis(None, len(site.shape()))
     return tuple(
         sum(lengths) if axis == joined else _agreed(site, lengths, shapes, axis)
-        for axis, lengths in enumerate(zip(*shapes, strict=True))
+        for axis, lengths in enumerate(paired(*shapes))
     )
 
 
@@ -197,9 +198,8 @@ def _split(site: Site) -> list[Shape | None]:
     axis = site.axis(0, len(shape))
     lengths = site.argument("split")
     if not lengths:
-        if (each := dims.divide(shape[axis], count)) is None:
-            raise Unknowable
-        lengths = (each,) * count
+        each = site.sizes.floordiv(shape[axis] + (count - 1), count)
+        lengths = (*[each] * (count - 1), shape[axis] - each * (count - 1))
     return [(*shape[:axis], length, *shape[axis + 1 :]) for length in lengths]
 
 
@@ -213,24 +213,27 @@ def _gather(site: Site) -> Shape:
 @_rule(*_fused("GatherBlockQuantized"))
 def _gather_quantized(site: Site) -> Shape:
     shape = list(site.shape())
-    if site.facts[0] is not None and site.facts[0].dtype and site.facts[0].dtype.name == "UINT8":
-        shape[-1] *= 8 // site.attribute("bits", 4)
     axis = normalize(site.attribute("gather_axis", 0), len(shape))
+    if site.dtype() == Type.UINT8:
+        shape[-1] *= 8 // site.count("bits", 4)
     return (*shape[:axis], *site.shape(1), *shape[axis + 1 :])
 
 
 def slice_bounds(site: Site) -> dict[int, tuple[Dim, Dim, int] | None]:
     """Return, for each sliced axis, its first index, length and step, where those are known."""
     shape = site.shape()
-    axes = site.axes(len(shape))
+    try:
+        axes = site.axes(len(shape))
+    except Unknowable:
+        return dict.fromkeys(range(len(shape)))
     try:
         starts, ends, steps = site.argument("starts"), site.argument("ends"), site.numbers("steps")
     except Unknowable:
         return dict.fromkeys(range(len(shape)) if axes is None else axes)
     if starts is None or ends is None:
         raise Unknowable
-    axes = axes or list(range(len(starts)))
-    spans = zip(axes, starts, ends, steps or [1] * len(starts), strict=True)
+    axes = axes or [normalize(axis, len(shape)) for axis in range(len(starts))]
+    spans = paired(axes, starts, ends, steps or [1] * len(starts))
     return {axis: _span(site.sizes, shape[axis], a, b, step) for axis, a, b, step in spans}
 
 
@@ -268,14 +271,15 @@ def _slice(site: Site) -> Shape:
     shape: list[Dim | None] = list(site.shape())
     for axis, span in slice_bounds(site).items():
         shape[axis] = span and span[1]
-    return _named(site, shape)
+    return site.named(shape)
 
 
 @_rule("Range")
 def _range(site: Site) -> Shape:
     if any(fact is None or fact.items is None for fact in site.facts):
         return (site.unknown(0),)
-    (start,), (end,), (step,) = site.items(0), site.items(1), site.items(2)
+    bounds = paired([0], site.items("start"), site.items("limit"), site.items("delta"))
+    ((_, start, end, step),) = bounds
     if not isinstance(step, int) or step == 0:
         return (site.unknown(0),)
     distance = site.sizes.maximum(end - start if step > 0 else start - end, 0)
@@ -284,9 +288,12 @@ def _range(site: Site) -> Shape:
 
 @_rule("Pad")
 def _pad(site: Site) -> Shape:
-    shape, pads = list(site.shape()), site.argument("pads") or ()
-    axes = site.axes(len(shape)) or range(len(shape))
-    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+    shape = list(site.shape())
+    try:
+        pads, axes = site.argument("pads") or (), site.axes(len(shape)) or range(len(shape))
+    except Unknowable:
+        return site.named([None] * len(shape))
+    for axis, before, after in paired(axes, pads[: len(axes)], pads[len(axes) :]):
         shape[axis] += before + after
     return tuple(shape)
 
@@ -314,34 +321,7 @@ def _matmul(site: Site) -> Shape:
 def _matmul_quantized(site: Site) -> Shape:
     if not site.attribute("transB", 1):
         raise Unknowable
-    return (*site.shape()[:-1], site.attribute("N"))
-
-
-@_rule("Conv", *_fused("FusedConv"))
-def _conv(site: Site) -> Shape:
-    (batch, _, *space), (channels, _, *kernel) = site.shape(0), site.shape(1)
-    count = len(space)
-    strides, dilations = site.attribute("strides", [1] * count), site.attribute("dilations")
-    pads, mode = site.attribute("pads", [0] * 2 * count), site.attribute("auto_pad", "NOTSET")
-    lengths: list[Dim | None] = []
-    for axis, (length, size) in enumerate(zip(space, kernel, strict=True)):
-        reach = (size - 1) * (dilations[axis] if dilations else 1)
-        padding = pads[axis] + pads[axis + count] if mode in ("NOTSET", "") else 0
-        inner = length if mode.startswith("SAME") else length + padding - reach
-        lengths.append(site.sizes.floordiv(inner - 1, strides[axis]) + 1)
-    return _named(site, [batch, channels, *lengths])
-
-
-@_rule("MaxPool", "AveragePool", "LpPool", "Resize", "Upsample")
-def _rounded(site: Site) -> Shape:
-    """Cover what the runtime and the standard round differently, and leave them the rest."""
-    shape = site.shape()
-    if site.attribute("ceil_mode") or site.attribute("auto_pad", "").startswith("SAME"):
-        return _named(site, [*shape[:2], *[None] * (len(shape) - 2)])
-    plain = site.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
-    if plain and site.attribute("axes") is None and (wanted := site.argument("sizes")):
-        return wanted
-    raise Unknowable
+    return (*site.shape()[:-1], site.count("N"))
 
 
 @_rule(*_fused("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"))
@@ -351,32 +331,42 @@ def _skip_norm(site: Site) -> list[Shape | None]:
 
 @_rule(*_fused("EmbedLayerNormalization"))
 def _embed_norm(site: Site) -> list[Shape | None]:
-    shape = (*site.shape(0), site.shape(2)[-1])
+    shape = (*site.shape("input_ids"), site.length("word_embedding", -1))
     return [shape, shape[:1], shape]
 
 
 @_rule(*_fused("Attention"))
 def _packed_attention(site: Site) -> Shape:
-    widths = site.attribute("qkv_hidden_sizes") or [dims.divide(site.shape(1)[1], 3)]
-    return _named(site, [*site.shape()[:2], widths[-1]])
+    widths = site.attribute("qkv_hidden_sizes") or [dims.divide(site.length("weights", 1), 3)]
+    return site.named([*site.shape("input", 3)[:2], widths[-1]])
 
 
 @_rule(*_fused("MultiHeadAttention"))
 def _multi_head_attention(site: Site) -> list[Shape | None]:
-    (batch, length, _), values = site.shape(0), site.shape(2)
+    (batch, length, _), values = site.shape("query", 3), site.shape("value")
     shapes: list[Shape | None] = [
         (batch, length, dims.product(values[1::2] if len(values) == 4 else values[2:]))
     ]
-    if site.fact(6) is not None and site.fact(8) is None and len(values) == 3:
-        for cache in (site.shape(6), site.shape(7)):
-            shapes.append((batch, cache[1], cache[2] + values[1], cache[3]))
+    if site.has("past_key") and not site.has("past_sequence_length") and len(values) == 3:
+        for _, heads, past, size in (site.shape("past_key", 4), site.shape("past_value", 4)):
+            shapes.append((batch, heads, past + values[1], size))
     return shapes
 
 
 @_rule(*_fused("GroupQueryAttention"))
 def _group_query_attention(site: Site) -> Shape:
-    if site.fact(1) is None:
-        heads, groups = site.attribute("num_heads"), site.attribute("kv_num_heads")
-        width = dims.divide(site.shape()[2] * heads, heads + 2 * groups)
-        return _named(site, [*site.shape()[:2], width])
-    return site.shape()
+    batch, tokens, width = site.shape("query", 3)
+    if site.has("key"):
+        return batch, tokens, width
+    heads, groups = site.count("num_heads"), site.count("kv_num_heads")
+    return site.named([batch, tokens, dims.divide(width * heads, heads + 2 * groups)])
+
+
+@_rule(ATTENTION)
+def _recognized_attention(site: Site) -> list[Shape | None]:
+    batch, queries, _ = site.shape("query", 3)
+    shapes: list[Shape | None] = [(batch, queries, site.count("heads") * site.length("value", 3))]
+    for name in ("key", "value") if site.has("past_key") else ():
+        _, groups, new, size = site.shape(name, 4)
+        shapes.append((batch, groups, site.length(f"past_{name}", 2) + new, size))
+    return shapes

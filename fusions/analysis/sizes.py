@@ -8,7 +8,7 @@ from fusions.analysis.dims import Atom, Dim, Expr, Shape
 LONGEST = 2**31 - 1
 """No axis is longer than this, and no tensor has more elements."""
 
-_MAX_DEPTH = 5
+_MAX_DEPTH, _MAX_ARGUMENTS = 5, 8
 
 
 class Sizes:
@@ -21,26 +21,34 @@ class Sizes:
     def __init__(self, outer: "Sizes | None" = None) -> None:
         self._atoms: dict[Hashable, Expr] = {} if outer is None else outer._atoms
         self._known: dict[Dim, tuple[int, int]] = {} if outer is None else dict(outer._known)
+        self._bounds: dict[tuple[Dim, int], tuple[int, int]] = {}
         self.learning = False
         self.gave_up = False
         """Whether some answer was less exact than it could have been, had more been known."""
         self.learned_late = False
 
-    def unknown(self, key: Hashable, name: str = "") -> Expr:
+    def unknown(self, key: Hashable, name: str = "", *, is_inner: bool = True) -> Expr:
         """Return an axis length about which nothing is known; the same one for the same key."""
         if key not in self._atoms:
-            self._atoms[key] = dims.of(Atom(len(self._atoms), name))
+            atom = Atom(len(self._atoms), name)
+            atom.is_inner, self._atoms[key] = is_inner, dims.of(atom)
         return self._atoms[key]
 
     def bounds(self, dim: Dim, longest: int = LONGEST) -> tuple[int, int]:
         if isinstance(dim, int):
             return dim, dim
+        if (found := self._bounds.get((dim, longest))) is None:
+            found = self._bounds[dim, longest] = self._work_out_bounds(dim, longest)
+        return found
+
+    def _work_out_bounds(self, dim: Expr, longest: int) -> tuple[int, int]:
         low = high = offset = dim.terms.get((), 0)
         for monomial, coefficient in dim.terms.items():
             if monomial:
                 ends = [coefficient]
                 for atom in monomial:
                     ends = [end * each for each in self._atom_bounds(atom, longest) for end in ends]
+                    ends = [min(ends), max(ends)]
                 low, high = low + min(ends), high + max(ends)
         if len(dim.terms) > 1:
             for sign in (1, -1):
@@ -135,6 +143,7 @@ class Sizes:
         narrowed = (max(low, known[0]), min(high, known[1])) if known else (low, high)
         self.learned_late |= self.gave_up and narrowed != known
         self._known[length - offset] = narrowed
+        self._bounds.clear()
 
     def _atom_bounds(self, atom: Atom, longest: int) -> tuple[int, int]:
         low, high = 0, longest
@@ -155,7 +164,8 @@ class Sizes:
         key = (op, args if op == "floordiv" else frozenset(args))
         if key not in self._atoms:
             atom = Atom(len(self._atoms), "", op, args)
-            if atom.depth > _MAX_DEPTH and self.bounds(dims.of(atom))[0] >= 0:
+            unwieldy = atom.depth > _MAX_DEPTH or len(args) > _MAX_ARGUMENTS
+            if unwieldy and self.bounds(dims.of(atom))[0] >= 0:
                 return self.unknown(key)
             self._atoms[key] = dims.of(atom)
         return self._atoms[key]

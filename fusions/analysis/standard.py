@@ -11,6 +11,16 @@ from fusions.analysis.dims import Dim
 from fusions.analysis.fact import MAX_ITEMS, UNKNOWN, Fact, Site
 from fusions.graph import Type, array
 
+AGREED = frozenset(
+    {"Gemm", "Einsum", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "TopK"}
+    | {"ArgMax", "ArgMin", "DepthToSpace", "SpaceToDepth", "GridSample", "NonZero", "Size"}
+    | {"BatchNormalization", "InstanceNormalization", "LpNormalization", "LRN", "Dropout"}
+    | {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "LSTM", "GRU", "RNN"}
+    | {"Constant", "PRelu", "CastLike", "Hardmax", "EyeLike", "OneHot", "Attention"}
+)
+"""The operators whose lengths onnx infers as the runtime computes them, which a test holds them
+to. For all others, only the type and the rank are taken from it."""
+
 
 def infer(site: Site) -> list[Fact]:
     node, schema = site.node, site.signature.standard
@@ -73,10 +83,11 @@ def _from_proto(found: onnx.TypeProto, site: Site, output: int, meanings: dict[s
     dtype = Type(tensor.elem_type) if tensor.elem_type else None
     if not tensor.HasField("shape"):
         return Fact(dtype)
-    shape = tuple(
+    lengths = [
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
-        else meanings.get(dim.dim_param) or site.unknown(axis, output)
-        for axis, dim in enumerate(tensor.shape.dim)
-    )
-    return Fact(dtype, shape)
+        else meanings.get(dim.dim_param)
+        for dim in tensor.shape.dim
+    ]
+    agreed = site.node.op_type in AGREED
+    return Fact(dtype, site.named(lengths if agreed else [None] * len(lengths), output))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from fusions.analysis import dims
-from fusions.analysis.fact import Unknowable
+from fusions.analysis.dims import Unknowable
 from fusions.analysis.facts import Facts
 from fusions.analysis.layout import Layout
 from fusions.analysis.operators import VIEWS
@@ -83,10 +83,9 @@ def part_of(value: ir.Value, facts: Facts) -> Part | None:
         else:
             axis = site.axis(0, len(shape))
             first, *more = site.items(1) or (None,)
-            negative = isinstance(first, int) and first < 0
-            span = (
-                None if more or first is None else dims.static((first + negative * shape[axis], 1))
-            )
-    except (Unknowable, ValueError):
+            if more or not isinstance(first, int):
+                return None
+            span = dims.static((first + shape[axis] if first < 0 else first, 1))
+    except Unknowable:
         return None
     return Part(node, source, axis, *span) if span else None

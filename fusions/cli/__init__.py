@@ -4,10 +4,13 @@ import gc
 import os
 import signal
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
 from fusions.cli import inspecting, kernels, optimizing, running
+from fusions.collector import patient_collector
 from fusions.errors import FusionsError
 
 INTERNAL_ERROR = 70
@@ -21,6 +24,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"fusions {metadata.version('fusions')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 app.command()(optimizing.optimize)
 app.command()(inspecting.explain)
 app.command()(running.verify)
@@ -30,10 +50,10 @@ app.add_typer(kernels.app, name="kernels")
 
 
 def main() -> None:
-    gc.set_threshold(200_000, 50, 1000)  # A graph is millions of objects, and nearly all live on.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So scratch files are removed.
     try:
-        app(prog_name="fusions")
+        with patient_collector():
+            app(prog_name="fusions")
     except FusionsError as error:
         _fail(f"error: {error}", error.exit_code)
     except Exception as error:

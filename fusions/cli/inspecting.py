@@ -1,5 +1,6 @@
 """`fusions explain` and `fusions passes`."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -9,8 +10,9 @@ from fusions.cli import options as flags
 
 
 def explain(
-    model: Annotated[Path, Argument()],
+    model: Annotated[Path, Argument(help="A model, or an export folder.")],
     ep: flags.Ep = None,
+    runtime: flags.Runtime = None,
     all_nodes: Annotated[bool, Option("--all", help="List every node.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
     assign: flags.Assign = None,
@@ -19,6 +21,8 @@ def explain(
     kernels: flags.Kernels = None,
     enable_int64: flags.Int64 = False,
     adapter: flags.Adapter = "any",
+    binding_limit: flags.BindingLimit = None,
+    ignore_dim_names: flags.IgnoreNames = False,
     graph_capture: flags.Capture = False,
 ) -> None:
     """Say what falls back to the CPU and why, what is copied, and what almost fused.
@@ -26,18 +30,34 @@ def explain(
     The provider is webgpu unless --ep or --kernels names another. No GPU is needed.
     """
     from fusions import api
+    from fusions.options import Options
     from fusions.report import terminal, text
 
-    options = flags.by_name(assign, dim, input_shape) | api.Options(
-        kernels=kernels, enable_int64=enable_int64, adapter=adapter, graph_capture=graph_capture
+    options = flags.by_name(assign, dim, input_shape) | Options(
+        runtime=runtime or (),
+        kernels=kernels,
+        enable_int64=enable_int64,
+        adapter=adapter,
+        binding_limit=binding_limit,
+        ignore_dim_names=ignore_dim_names,
+        graph_capture=graph_capture,
     )
     ep = ep or (None if kernels else "webgpu")
     with flags.progress(model.name) as options["progress"]:
-        report = api.explain(model, ep, all_nodes=all_nodes, **options)
-    if as_json:
-        print(report.to_json(), end="")
+        found = api.explain(model, ep, all_nodes=all_nodes, **options)
+    if not model.is_dir() and as_json:
+        print(found.to_json(), end="")
+    elif not model.is_dir():
+        terminal.show(*text.explanation(found))
+    elif as_json:
+        print(
+            json.dumps({name.as_posix(): each.to_data() for name, each in found.items()}, indent=1)
+        )
     else:
-        terminal.show(*text.explanation(report))
+        for name, each in found.items():
+            terminal.show(
+                terminal.plain(str(model / name), "bold underline"), *text.explanation(each), ""
+            )
 
 
 def passes(

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
+from fusions.cli import options as flags
 from fusions.errors import OptionError, unknown
 
 if TYPE_CHECKING:
@@ -12,7 +13,9 @@ if TYPE_CHECKING:
 
 app = Typer(help="Show, capture and compare kernel tables.", no_args_is_help=True)
 
-Table = Annotated[str, Argument(help="A provider, a table file, or `onnx` for the standard.")]
+Table = Annotated[
+    str, Argument(help="A provider, a runtime as NAME@VERSION, a table file, or `onnx`.")
+]
 Source = Annotated[
     Path | None,
     Option(metavar="FILE", help="Where to find providers that have no table of their own."),
@@ -23,12 +26,13 @@ Source = Annotated[
 def show(
     table: Table,
     op: Annotated[str | None, Argument(help="One operator.")] = None,
+    runtime: flags.Runtime = None,
     kernels: Source = None,
 ) -> None:
     """Show a table, or one operator in it."""
     from fusions.report import terminal
 
-    found = _table(table, kernels, prefer_file=True)
+    found = _table(table, kernels, *(runtime or ())[:1], prefer_file=True)
     listed = [each for each in found.kernels if op is None or each.op.lower() == op.lower()]
     if op is not None and not listed:
         raise unknown("kernel", op, (each.op for each in found.kernels))
@@ -52,13 +56,14 @@ def capture(
     """Capture a provider's table from the installed runtime, as JSON for --kernels."""
     from fusions.files import Plan
     from fusions.providers.names import resolve
-    from fusions.runtime import capture as runtime
+    from fusions.runtime import capture as registry
+    from fusions.runtime.child import Child
 
-    table = (
-        _table(provider, kernels, prefer_file=True)
-        if kernels
-        else runtime.capture(resolve(provider))
-    )
+    if kernels:
+        table = _table(provider, kernels, prefer_file=True)
+    else:
+        with Child() as child:
+            table = child(registry.kernel_table, resolve(provider))
     if output is None:
         print(table.dumps(), end="")
     else:
@@ -68,12 +73,29 @@ def capture(
 
 
 @app.command()
-def diff(table: Table, reference: Table, kernels: Source = None) -> None:
-    """Show what the second table has and the first lacks."""
+def diff(
+    table: Table,
+    reference: Annotated[
+        str | None, Argument(help="Another. By default the same provider.")
+    ] = None,
+    runtime: flags.Runtime = None,
+    kernels: Source = None,
+) -> None:
+    """Show what the second table has and the first lacks.
+
+    One --runtime applies to the first table, and a second one to the other.
+    """
     from fusions.providers import diff as tables
     from fusions.report import terminal
 
-    found = tables.diff(_table(table, kernels), _table(reference, kernels))
+    named = runtime or []
+    if reference is None and not named:
+        raise OptionError("name a second table, or a release with --runtime")
+    first, second = (
+        _table(table, kernels, *named[:1]),
+        _table(reference or table, kernels, *named[1:2]),
+    )
+    found = tables.diff(first, second)
     for gap in tables.Gap:
         rows = [(each.op, each.detail) for each in found if each.gap is gap]
         terminal.show(terminal.table((f"{gap} ({len(rows)})", ""), rows), "")
@@ -83,17 +105,22 @@ def _spelt(types: dict[str, list[str]]) -> list[str]:
     return [f"{name}: {', '.join(allowed)}" for name, allowed in types.items()]
 
 
-def _table(name: str, source: Path | None, *, prefer_file: bool = False) -> "KernelTable":
+def _table(
+    name: str, source: Path | None, runtime: str | None = None, *, prefer_file: bool = False
+) -> "KernelTable":
     from fusions.providers.diff import standard_table
-    from fusions.providers.kernels import shipped
     from fusions.providers.names import resolve
     from fusions.providers.table_files import read_table
+    from fusions.providers.target import Target
 
     if name.lower() == "onnx":
         return standard_table()
-    if Path(name).suffix:
+    if "@" in name and not Path(name).exists():
+        name, runtime = "webgpu", name
+    elif Path(name).suffix:
         return read_table(Path(name))
-    table = shipped(resolve(name))
+    main = Target.create(name, runtime=runtime or ()).main
+    table = main.whole_table() if main else None
     if source is not None and (prefer_file or table is None):
         return read_table(source, resolve(name))
     if table is None:

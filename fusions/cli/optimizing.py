@@ -1,7 +1,8 @@
 """`fusions optimize`."""
 
+import itertools
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -16,6 +17,7 @@ def optimize(
     source: Annotated[Path, Argument(help="A model, or an export folder.")],
     destination: Annotated[Path, Argument(help="Where the result goes. It may be the source.")],
     ep: flags.Ep = None,
+    runtime: flags.Runtime = None,
     level: Annotated[int, Option(help="1 emits standard ONNX only; 2 needs --ep.")] = 2,
     only: Annotated[flags.Repeated, Option(metavar="PASS", help="Run only these.")] = None,
     skip: Annotated[flags.Repeated, Option(metavar="PASS", help="Leave these out.")] = None,
@@ -25,6 +27,8 @@ def optimize(
     kernels: flags.Kernels = None,
     enable_int64: flags.Int64 = False,
     adapter: flags.Adapter = "any",
+    binding_limit: flags.BindingLimit = None,
+    ignore_dim_names: flags.IgnoreNames = False,
     no_cpu_fallback: Annotated[
         bool, Option("--no-cpu-fallback", help="Fail unless no node is left on the CPU.")
     ] = False,
@@ -45,18 +49,21 @@ def optimize(
 ) -> None:
     """Fuse a model's nodes for a provider, and remove its CPU fallbacks."""
     from fusions import api
-    from fusions.files import folder
     from fusions.files.plan import Plan, check_model_name
+    from fusions.options import Options
     from fusions.report import expectations, terminal, text
     from fusions.runtime.feeds import read_feed
 
-    options = flags.by_name(assign, dim, input_shape) | api.Options(
+    options = flags.by_name(assign, dim, input_shape) | Options(
+        runtime=runtime or (),
         level=level,
         only=flags.names(only),
         skip=flags.names(skip),
         kernels=kernels,
         enable_int64=enable_int64,
         adapter=adapter,
+        binding_limit=binding_limit,
+        ignore_dim_names=ignore_dim_names,
         cpu_fallback=not no_cpu_fallback,
         graph_capture=graph_capture,
     )
@@ -65,34 +72,30 @@ def optimize(
         if path.suffix not in (".json", ".html"):
             raise OptionError(f"--report writes .json or .html, not {path}")
     feeds = [read_feed(path) for path in inputs or ()]
-    is_folder = source.is_dir()
-    models, others = folder.contents(source, destination) if is_folder else ([Path()], [])
-    results = {}
-    for name in models:  # All are checked before any is written.
-        check_model_name(destination / name)
-        with flags.progress((source / name).name) as options["progress"]:
-            results[name] = api.optimize(source / name, ep, verify=feeds or verify, **options)
-    expectations.require_counts([each.report for each in results.values()], counts)
+    with flags.progress(source.name) as options["progress"]:
+        if is_folder := source.is_dir():
+            whole: Any = api.optimize_folder(
+                source, destination, ep, verify=feeds or verify, **options
+            )
+            reports = {name: each.report for name, each in whole.results.items()}
+        else:
+            check_model_name(destination)
+            whole = api.optimize(source, ep, verify=feeds or verify, **options)
+            reports = {Path(): whole.report}
+    expectations.require_counts(list(reports.values()), counts)
     plan = Plan(filter(None, (kernels, *(inputs or ()))))
-    for name, result in results.items():
-        plan.model(result.model, destination / name, external_data=external_data)
-        for path in report or ():
-            stem = ".".join((path.stem, *name.with_suffix("").parts)) if is_folder else path.stem
-            plan.text(path.with_stem(stem), _rendered(result.report, path, (source / name).name))
-    for name in others:
-        plan.copy(source / name, destination / name)
+    whole.add_to(plan, destination, external_data=external_data)
+    for (name, found), path in itertools.product(reports.items(), report or ()):
+        stem = ".".join((path.stem, *name.with_suffix("").parts)) if is_folder else path.stem
+        plan.text(path.with_stem(stem), _rendered(found, path, (source / name).name))
     with flags.progress(f"writing {destination}"):
         written = plan.write()
-    for name, result in results.items():
-        terminal.show(terminal.plain(f"Wrote {destination / name}", "bold"))
-        if (files := written.get(destination / name)) and files.data not in (
-            None,
-            files.usual_data,
-        ):
-            terminal.show(
-                terminal.plain(f"{files.usual_data} is in use, so its weights are in {files.data}.")
-            )
-        terminal.show(*text.summary(result.report))
+    for name, found in reports.items():
+        terminal.show(terminal.plain(f"Wrote {destination / name}", "bold"), *text.summary(found))
+        files = written.get(destination / name)
+        if files and files.data not in (None, files.usual_data):
+            moved = f"{files.usual_data} is in use, so the weights are in {files.data}."
+            terminal.show(terminal.plain(moved))
 
 
 def _rendered(report: "Report", path: Path, title: str) -> str:

@@ -11,14 +11,30 @@ from typer import Option
 from fusions.errors import OptionError
 
 if TYPE_CHECKING:
-    from fusions.api import Options
+    from fusions.options import Options
 
 T = TypeVar("T")
 Repeated = list[str] | None
 
 Ep = Annotated[
     str | None,
-    Option(help="The provider: webgpu, cpu, cuda, dml, acl, js, or any full provider name."),
+    Option(help="The provider: webgpu, js, cpu or wasm, cuda, dml, acl, or a full name."),
+]
+Runtime = Annotated[
+    Repeated,
+    Option(
+        metavar="NAME@VERSION",
+        help="A release to aim at: onnxruntime@1.21, onnxruntime-web@1.23.2, transformers.js@3.8.",
+    ),
+]
+Browser = Annotated[bool, Option("--browser", help="Run in the installed Chrome or Chromium.")]
+Serve = Annotated[bool, Option("--serve", help="Print an address to open in any browser.")]
+BindingLimit = Annotated[
+    int | None,
+    Option(metavar="MIB", help="The largest tensor that your adapters bind; 128 if not given."),
+]
+IgnoreNames = Annotated[
+    bool, Option("--ignore-dim-names", help="Do not take axes that share a name to be equal.")
 ]
 Kernels = Annotated[
     Path | None, Option(metavar="FILE", help="A captured kernel table, or OperatorKernels.md.")
@@ -64,6 +80,10 @@ def _numbers(text: str) -> list[int]:
 
 def names(given: Repeated) -> list[str]:
     return [name.strip() for each in given or () for name in each.split(",")]
+
+
+def invite(address: str) -> None:
+    print(f"Open {address} in a browser on this machine.", flush=True)
 
 
 @contextlib.contextmanager

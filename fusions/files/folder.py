@@ -44,6 +44,12 @@ def contents(folder: Path, destination: Path | None = None) -> Contents:
     return Contents(*([path.relative_to(folder) for path in each] for each in (models, others)))
 
 
+def counterparts(first: Path, *others: Path) -> dict[Path, tuple[Path, ...]]:
+    """Return each model of a folder, with those of the same name in other folders."""
+    names = contents(first, others[0] if others else None).models
+    return {name: tuple(folder / name for folder in (first, *others)) for name in names}
+
+
 def _is_leftover(path: Path, models: list[Path]) -> bool:
     """Recognize a data file by a model's name that the model does not read."""
     found = DATA_SUFFIX.search(os.fspath(path))

@@ -69,13 +69,22 @@ class Plan:
         ):
             self._models.append(_Model(model, path, writer.encode(model, path, external_data)))
 
+    def has_data(self, path: Path) -> bool:
+        """Return whether the model that goes to a path gets a data file."""
+        return any(
+            each.encoding.is_external for each in self._models if entry(each.path) == entry(path)
+        )
+
     def copy(self, source: Path, path: Path) -> None:
         if entry(source) != entry(path):
             self._files.append((path, source))
         self._inputs.update(chain(source))
 
     def text(self, path: Path, text: str) -> None:
-        self._files.append((path, text.encode()))
+        self.content(path, text.encode())
+
+    def content(self, path: Path, content: bytes) -> None:
+        self._files.append((path, content))
 
     def write(self) -> dict[Path, Written]:
         """Write everything, or raise `WriteError` with every file as it was."""

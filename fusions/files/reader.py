@@ -14,8 +14,8 @@ from fusions.files import framing, gaps
 from fusions.files.entries import chain
 from fusions.files.slots import stand_in, tensor_slots
 from fusions.files.storage import DATA_SUFFIX, storage
-from fusions.files.structure import check_arguments, put_in_order
 from fusions.files.text import text_format_of
+from fusions.structure import check_arguments, put_in_order
 from fusions.weights import Source, Stored, Tensor, dims
 
 _IN_MODEL_FILE = "<model file>"

@@ -1,4 +1,4 @@
-"""One small file for each rewrite. A pass joins the pipeline by its line in `allowlists.py`."""
+"""One small file for each rewrite. `pipeline.py` gives their order, `allowlists.py` their reach."""
 
 import functools
 import importlib

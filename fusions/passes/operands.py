@@ -4,10 +4,12 @@ import numpy as np
 import onnx_ir as ir
 
 from fusions import weights
-from fusions.graph import FLOATS, Array, Type, array, constant, uses
+from fusions.graph import FLOATS, FP16_MAX, Array, Type, array, constant
 from fusions.rewrite import Match
 from fusions.rewrite.reshaping import reshape
 from fusions.weights import Tensor
+
+_LEAVES_RANGE = "a folded constant would leave the range of its type"
 
 
 def along(m: Match, operand: ir.Value, of: ir.Value, axis: int) -> Array:
@@ -38,44 +40,51 @@ def row(m: Match, operand: ir.Value, of: ir.Value) -> ir.Value:
     return reshape(m, operand, m.shape(operand)[-1:])
 
 
-def own_weight(m: Match, value: ir.Value | None) -> Tensor:
-    """Return a weight of which a changed copy would replace it, rather than join it.
-
-    Readers in other graphs do not count: each branch of a merged model gets the same copy.
-    """
-    tensor = m.weight(value)
-    assert value is not None
-    if tensor.nbytes > 1 << 16:
-        others = (reader for reader, _ in uses(value) if reader not in m.nodes)
-        shared = any(reader.graph is m.graph for reader in others)
-        m.require(not shared, f"{value.name!r} is shared, and would have to be stored twice")
-    return tensor
-
-
-def scaled(m: Match, tensor: Tensor, factor: Array) -> ir.Value:
-    """Multiply a weight, unless that would lose range or precision."""
-    m.require(tensor.dtype in FLOATS - {Type.BFLOAT16}, "the weight is not a float")
-    m.require(np.abs(factor).max(initial=0) < 1e8, "the factor is too large to fold")
-    m.require(np.abs(factor[factor != 0]).min(initial=1) > 1e-16, "the factor is too small to fold")
-    product = weights.scaled(tensor, factor)
+def scaled(m: Match, tensor: Tensor, factor: Array, *, afterwards: bool) -> ir.Value:
+    """Fold into a weight a factor that the model applies to its product `afterwards`, or before."""
+    size = np.abs(factor)
+    moderate = size.max(initial=0) < 1e8 and size[size != 0].min(initial=1) > 1e-16
+    m.require(moderate and tensor.dtype in FLOATS - {Type.BFLOAT16}, "the factor is too far from 1")
     if tensor.dtype == Type.FLOAT16:
-        m.require(
-            tensor.nbytes <= weights.WHOLE_BYTES // 4, "the fp16 weight is too large to check"
-        )
-        exact = tensor.numpy().astype(np.float32) * factor.astype(np.float32)
-        padded = (1,) * (exact.ndim - factor.ndim) + factor.shape
-        others = tuple(axis for axis, length in enumerate(padded) if length == 1)
-        largest = np.abs(exact).max(others, initial=0)
-        safe = (largest <= np.finfo(np.float16).max) & ((largest >= 2**-9) | (largest == 0))
-        m.require(safe.all(), "the scaled weight would leave the range of fp16")
-    return m.constant(product)
+        # Sums are formed in fp16 too, and the terms of one may cancel.
+        m.require(not afterwards or size.max() <= 1, "the scaled sums might overflow in fp16")
+        small = tensor.nbytes <= weights.WHOLE_BYTES // 8
+        m.require(small and _keeps_precision(tensor.numpy(), factor), _LEAVES_RANGE)
+    return m.constant(weights.scaled(tensor, factor))
 
 
-def finite(m: Match, content: Array, dtype: Type) -> ir.Value:
+def _keeps_precision(weight: Array, factor: Array) -> bool:
+    """A few tiny elements of each input and each output channel may lose digits. Those digits are
+    below the rounding of the others."""
+    lost = _loses_digits(weight.astype(np.float32) * factor.astype(np.float32), weight)
+    for axis in range(min(weight.ndim, 2)):
+        others = tuple(each for each in range(weight.ndim) if each != axis)
+        if (8 * lost.sum(others) > np.count_nonzero(weight, others)).any():
+            return False
+    return bool(np.abs(weight).max(initial=0) * np.abs(factor).max() <= FP16_MAX)
+
+
+def _loses_digits(exact: Array, before: Array) -> Array:
+    """Find the numbers that fp16 rounds more coarsely than usual, and than it did before."""
     with np.errstate(over="ignore"):
-        rounded = content.astype(dtype.numpy())
-    m.require(np.isfinite(rounded).all(), "a folded constant would overflow")
-    return m.constant(rounded)
+        error = np.abs(exact.astype(np.float16).astype(exact.dtype) - exact)
+    lost: Array = (error > np.abs(exact) * 2**-10) & (np.abs(exact) != np.abs(before))
+    return lost
+
+
+def rounded(m: Match, content: Array, dtype: Type, *, beside: float = 0) -> ir.Value:
+    """Make a constant of computed numbers. Those far below `beside` may lose digits."""
+    with np.errstate(over="ignore"):
+        result = content.astype(dtype.numpy())
+    faithful = np.isfinite(result).all()
+    if dtype == Type.FLOAT16 and beside < np.finfo(np.float16).tiny:
+        faithful &= not _loses_digits(content.astype(np.float64), np.zeros(())).any()
+    m.require(faithful, _LEAVES_RANGE)
+    return m.constant(result)
+
+
+def largest(content: Array) -> float:
+    return float(np.abs(content).max(initial=0))
 
 
 def is_constant(value: ir.Value | None) -> bool:

@@ -1,15 +1,12 @@
 """Kernel tables: which operators, versions and types a provider has registered."""
 
 import dataclasses
-import functools
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from importlib import resources
 from typing import Any
 
 from fusions.errors import ModelError
-from fusions.providers import names
 
 FORMAT = "fusions.kernels"
 VERSION = 1
@@ -93,11 +90,3 @@ def _from_json(entry: dict[str, Any]) -> Kernel:
 
 def _is_list_of_names(allowed: object) -> bool:
     return isinstance(allowed, list) and all(isinstance(each, str) and each for each in allowed)
-
-
-@functools.cache
-def shipped(provider: str) -> KernelTable | None:
-    if provider not in names.FULL_NAMES.values():
-        return None
-    file = resources.files(__package__) / "tables" / f"{names.short(provider)}.json"
-    return KernelTable.loads(file.read_text("utf-8")) if file.is_file() else None

@@ -1,6 +1,7 @@
 """Which provider owns each node, and how that is stored in a model."""
 
 import fnmatch
+import functools
 from collections.abc import Mapping
 
 import onnx_ir as ir
@@ -8,8 +9,8 @@ import onnx_ir as ir
 from fusions.analysis.facts import Facts
 from fusions.analysis.schemas import signature_of
 from fusions.errors import ModelError, OptionError
-from fusions.graph import Type, constant, kind, operands, walk
-from fusions.providers import names, traits
+from fusions.graph import Type, constant, kind, metadata, operands, walk
+from fusions.providers import names
 from fusions.providers.support import Cause, Miss, Support
 from fusions.providers.target import Target
 
@@ -17,7 +18,8 @@ PROVIDER = "fusions.provider"
 PREDICTED = "fusions.predicted"
 """Repeats `PROVIDER` where we wrote that. An owner which differs from it was set by a user."""
 FORMAT = "fusions.format"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+OLDEST_RUNTIME = "fusions.oldest_runtime"
 
 _SMALL = 100
 _NO_CPU_KERNELS = frozenset({Type.FLOAT16, Type.BFLOAT16, Type.FLOAT8E4M3FN, Type.FLOAT8E5M2})
@@ -25,8 +27,9 @@ _NO_CPU_KERNELS = frozenset({Type.FLOAT16, Type.BFLOAT16, Type.FLOAT8E4M3FN, Typ
 
 def pin(node: ir.Node) -> str | None:
     """Return the owner that a user gave a node."""
-    stated = node.metadata_props.get(PROVIDER)
-    if not stated or stated == node.metadata_props.get(PREDICTED):
+    entries = metadata(node)
+    stated = entries.get(PROVIDER)
+    if not stated or stated == entries.get(PREDICTED):
         return None
     return names.FULL_NAMES.get(stated.lower(), stated)
 
@@ -43,6 +46,10 @@ def set_pin(node: ir.Node, provider: str) -> None:
     node.metadata_props.pop(PREDICTED, None)
 
 
+def named_like(model: ir.Model, glob: str) -> list[ir.Node]:
+    return [node for node in walk(model.graph) if fnmatch.fnmatchcase(node.name or "", glob)]
+
+
 def assign(model: ir.Model, owners: Mapping[str, str]) -> None:
     """Pin the nodes whose names match each glob. A later glob wins."""
     stored = model.metadata_props.get(FORMAT, "1")
@@ -50,8 +57,7 @@ def assign(model: ir.Model, owners: Mapping[str, str]) -> None:
         raise ModelError(f"the model's owners have format version {stored!r}; upgrade fusions")
     for glob, ep in owners.items():
         provider = names.resolve(ep)
-        nodes = [n for n in walk(model.graph) if fnmatch.fnmatchcase(n.name or "", glob)]
-        if not nodes:
+        if not (nodes := named_like(model, glob)):
             raise OptionError(f"--assign {glob!r} matches the name of no node")
         for node in nodes:
             set_pin(node, provider)
@@ -60,13 +66,15 @@ def assign(model: ir.Model, owners: Mapping[str, str]) -> None:
 class Placement:
     def __init__(self, target: Target, facts: Facts) -> None:
         self.target, self.facts = target, facts
-        self.support = Support(target, facts)
+        self.support = Support(facts, enable_int64=target.enable_int64)
         self._owners: dict[ir.Node, str | None] = {}
         self._host: set[ir.Value] = set()
-        self._applies_cpu_preference = (
-            target.is_device
-            and target.table is not None
-            and target.provider not in traits.CLAIMS_SHAPE_ARITHMETIC
+        main = target.main
+        self._applies_cpu_preference = bool(
+            main and main.has_own_memory and main.has_kernels and main.leaves_shape_arithmetic
+        )
+        self._has_own_memory = functools.cache(
+            lambda owner: owner is not None and target.profile_for(owner).has_own_memory
         )
         self.refresh()
 
@@ -90,7 +98,7 @@ class Placement:
         self._owners.pop(node, None)
 
     def on_device(self, node: ir.Node) -> bool:
-        return self.owner(node) not in traits.HOST_MEMORY
+        return self._has_own_memory(self.owner(node))
 
     def falls_back(self, node: ir.Node) -> bool:
         return self.owner(node) == names.CPU != self.target.provider
@@ -101,13 +109,20 @@ class Placement:
             return None
         return Miss(Cause.PINNED, "a user assigned it") if pin(node) else self._predict(node)
 
+    def host_inputs(self, node: ir.Node) -> tuple[int, ...]:
+        """Return the inputs that the device's kernel for a node reads from the CPU's memory."""
+        return self.target.main.host_inputs.get(kind(node), ()) if self.target.main else ()
+
+    def writes_to_host(self, node: ir.Node) -> bool:
+        return self.target.main is not None and kind(node) in self.target.main.host_outputs
+
     def reads_on_device(self, node: ir.Node, index: int) -> bool:
-        return self.on_device(node) and index not in traits.HOST_INPUTS.get(kind(node), ())
+        return self.on_device(node) and index not in self.host_inputs(node)
 
     def is_on_device(self, value: ir.Value) -> bool:
         """Return whether a node leaves this value in the device's memory."""
         node = value.producer()
-        return node is not None and self.on_device(node) and kind(node) not in traits.HOST_OUTPUTS
+        return node is not None and self.on_device(node) and not self.writes_to_host(node)
 
     def store(self) -> None:
         """Write every owner into its node's metadata."""
@@ -125,11 +140,11 @@ class Placement:
             model.metadata_props[FORMAT] = str(FORMAT_VERSION)
 
     def _predict(self, node: ir.Node) -> Miss | None:
-        provider = self.target.provider
-        if provider is None or provider == names.CPU or becomes_initializer(node):
+        main = self.target.main
+        if main is None or main.provider == names.CPU or becomes_initializer(node):
             return None
-        miss = self.support.miss(provider, node)
-        if miss is not None and self.support.miss(names.CPU, node) is not None:
+        miss = self.support.miss(main, node)
+        if miss is not None and self.support.miss(self.target.profile_for(names.CPU), node):
             signature = signature_of(node, self.facts.model)
             if signature is not None and signature.has_body and self._is_float(node):
                 return None  # The runtime expands it, and places the parts.
@@ -148,7 +163,7 @@ class Placement:
                 miss = Miss(Cause.SHAPE_ARITHMETIC, "the runtime prefers the CPU for it")
             if miss is not None:
                 self._host.update(node.outputs)
-        if miss is None and kind(node) in traits.HOST_OUTPUTS:
+        if miss is None and self.writes_to_host(node):
             self._host.update(node.outputs)
         return miss
 
@@ -157,5 +172,5 @@ class Placement:
             return False
         if (tensor := constant(value)) is not None:
             return bool(tensor.size <= _SMALL)
-        host_side = index in traits.HOST_INPUTS.get(kind(node), ())
+        host_side = index in self.host_inputs(node)
         return value.is_graph_input() or (value in self._host and not host_side)

@@ -7,12 +7,13 @@ import onnx_ir as ir
 
 from fusions.analysis import schemas
 from fusions.analysis.facts import Facts
+from fusions.analysis.operators import OWN_DOMAIN
 from fusions.analysis.schemas import Signature, signature_of, type_name
-from fusions.graph import FLOATS, Type, operands
-from fusions.providers import traits
-from fusions.providers.kernels import Kernel, KernelTable
-from fusions.providers.names import CPU, WEBGPU, short
-from fusions.providers.target import Target
+from fusions.graph import FLOATS, MICROSOFT, Type, operands
+from fusions.providers.kernels import Kernel
+from fusions.providers.loaders import loaders
+from fusions.providers.names import short
+from fusions.providers.profile import Profile
 
 
 class Cause(enum.StrEnum):
@@ -23,10 +24,11 @@ class Cause(enum.StrEnum):
     VETO = "veto"
     SHAPE_ARITHMETIC = "shape arithmetic"
     INPUTS = "input preparation"
+    CHECK = "run-time check"
     PINNED = "pinned"
 
 
-HARMLESS = (Cause.SHAPE_ARITHMETIC, Cause.INPUTS)
+HARMLESS = (Cause.SHAPE_ARITHMETIC, Cause.INPUTS, Cause.CHECK)
 
 
 class Miss(NamedTuple):
@@ -40,36 +42,40 @@ Types = tuple[str | None, ...]
 class Support:
     """Matches nodes against kernel tables by the runtime's rules."""
 
-    def __init__(self, target: Target, facts: Facts) -> None:
-        self._target, self._facts = target, facts
+    def __init__(self, facts: Facts, *, enable_int64: bool) -> None:
+        self._facts, self._enable_int64 = facts, enable_int64
         self._answers: dict[tuple[object, ...], Miss | None] = {}
 
-    def miss(self, provider: str, node: ir.Node) -> Miss | None:
-        """Return None if the provider can run the node."""
+    def miss(self, profile: Profile, node: ir.Node, opset: int | None = None) -> Miss | None:
+        """Return None if the profile has a kernel for the node, in its own opset or in another."""
         signature = signature_of(node, self._facts.model)
-        table = self._target.table_for(provider)
-        if table is None:
+        if opset is not None and not node.domain:
+            signature = schemas.signature("", node.op_type, opset)
+        if not profile.has_kernels or node.domain == OWN_DOMAIN:
             return self._assume(node, signature)
         if signature is None:
             return Miss(Cause.NO_KERNEL, "the operator, or its opset, is unknown")
         inputs = tuple(map(self._type, node.inputs))
-        outputs = tuple(self._type(value if value.name else None) for value in node.outputs)
-        key = provider, signature, inputs, outputs
+        outputs = tuple([self._type(value if value.name else None) for value in node.outputs])
+        key = profile, signature, inputs, outputs
         if key not in self._answers:
-            self._answers[key] = self._match(table, node, signature, inputs, outputs)
-        if self._answers[key] is None and (reason := traits.veto(provider, node)):
+            self._answers[key] = self._match(profile, node, signature, inputs, outputs)
+        if self._answers[key] is None and (reason := profile.veto(node)):
             return Miss(Cause.VETO, reason)
         return self._answers[key]
 
-    def has_version(self, node: ir.Node, opset: int) -> bool:
-        """Return whether the target has a kernel for what a node would be in another opset."""
-        table, old = self._target.table, schemas.signature(node.domain, node.op_type, opset)
-        kernels = table.by_op.get((node.domain, node.op_type), []) if table else []
-        return old is not None and any(kernel.covers(old.since) for kernel in kernels)
+    def unreadable(self, cpu: Profile, node: ir.Node) -> str | None:
+        """Say why a release of the runtime could not load a node for any provider."""
+        if cpu.release is None or node.domain != MICROSOFT:
+            return None
+        return loaders()[cpu.release].objection(node)
 
-    def runs_on_cpu(self, node: ir.Node) -> bool:
-        signature = signature_of(node, self._facts.model)
-        return self.miss(CPU, node) is None or (signature is not None and signature.has_body)
+    def objection(self, cpu: Profile, node: ir.Node) -> str | None:
+        """Say why a release of the runtime could not load a node, or run it on the CPU."""
+        if reason := self.unreadable(cpu, node):
+            return reason
+        miss, signature = self.miss(cpu, node), signature_of(node, self._facts.model)
+        return None if miss is None or (signature and signature.has_body) else miss.detail
 
     def _type(self, value: ir.Value | None) -> str | None:
         """Name a value's type: None if it is absent, and "" if it is unknown."""
@@ -87,11 +93,11 @@ class Support:
         return Miss(Cause.TYPE, "with no kernel table, only float operators are taken to have one")
 
     def _match(
-        self, table: KernelTable, node: ir.Node, signature: Signature, inputs: Types, outputs: Types
+        self, profile: Profile, node: ir.Node, signature: Signature, inputs: Types, outputs: Types
     ) -> Miss | None:
-        registered = table.by_op.get((node.domain, node.op_type))
+        registered = profile.kernels(node.domain, node.op_type)
         if not registered:
-            return Miss(Cause.NO_KERNEL, f"{short(table.provider)} has none for {node.op_type}")
+            return Miss(Cause.NO_KERNEL, f"{short(profile.provider)} has none for {node.op_type}")
         kernels = [kernel for kernel in registered if kernel.covers(signature.since)]
         if not kernels:
             ranges = dict.fromkeys(
@@ -101,13 +107,13 @@ class Support:
             detail = f"version {signature.since} is outside the registered {', '.join(ranges)}"
             return Miss(Cause.VERSION, detail)
         bound = _bind(signature, inputs, outputs)
-        if table.provider == CPU:  # It computes fp16 through casts, and has the containers.
+        if profile.widens_fp16:  # It also has the containers.
             widened = {name: "float" if each == "float16" else each for name, each in bound.items()}
             if "container" in bound.values() or any(not _lacks(k, widened) for k in kernels):
                 return None
         lacking = min((_lacks(kernel, bound) for kernel in kernels), key=len)
-        if lacking == {"int64"} and table.provider == WEBGPU and node.op_type in traits.INT64_OPS:
-            if self._target.enable_int64:
+        if lacking == {"int64"} and node.op_type in profile.int64_ops:
+            if self._enable_int64:
                 return None
             return Miss(Cause.NEEDS_INT64, "the kernel takes int64 only under enableInt64")
         if lacking:

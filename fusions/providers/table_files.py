@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fusions.analysis.schemas import short_type
 from fusions.errors import ModelError
-from fusions.providers import names
-from fusions.providers.kernels import Kernel, KernelTable, shipped
+from fusions.providers import history, names
+from fusions.providers.kernels import Kernel, KernelTable
 
 
 def read_table(path: Path, provider: str | None = None) -> KernelTable:
@@ -70,13 +70,13 @@ def _operator_kernels(text: str, provider: str | None, path: Path) -> KernelTabl
 
 
 def _web_operators(text: str, path: Path) -> KernelTable:
-    """Read onnxruntime-web's list. It gives no types, so each kernel takes its native twin's."""
-    native = shipped(names.WEBGPU)
-    assert native is not None
+    """Read onnxruntime-web's list. It gives no types, so they come from the newest capture."""
+    captured = history.shipped(names.JS)
+    assert captured is not None
     kernels = []
     for op, *rest in _rows(text):
         for domain, listed in re.findall(r"([\w.]+)\(([\d,+-]+)\)", rest[0] if rest else ""):
-            twins = native.by_op.get((_domain(domain), op), [])
+            twins = captured.kernels(captured.releases[-1], _domain(domain), op)
             for first, last in map(_versions, listed.split(",")):
                 types: dict[str, frozenset[str]] = {}
                 for twin in [each for each in twins if each.covers(first)] or twins[-1:]:

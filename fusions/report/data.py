@@ -7,7 +7,7 @@ from typing import Any
 from fusions.errors import ModelError
 
 FORMAT = "fusions.report"
-VERSION = 1
+VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Copy:
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """A near miss, named for its pass, or a hazard, named for itself."""
+    """A near miss or a choice, named for its pass; or a hazard, named for itself."""
 
     name: str
     reason: str
@@ -70,6 +70,8 @@ class Survey:
     copies: list[Copy]
     """Worst first."""
     hazards: list[Finding]
+    bytes: int | None = None
+    """The size of the model as one file. None in a report of version 1."""
 
     @property
     def nodes(self) -> int:
@@ -100,10 +102,22 @@ class Report:
     notes: list[str]
     nodes: list[Node] = dataclasses.field(default_factory=list)
     """Every node of the input, if `explain` was asked for them."""
+    choices: list[Finding] = dataclasses.field(default_factory=list)
+    """What could have been fused, but is faster as it is."""
+    repairs: list[Finding] = dataclasses.field(default_factory=list)
+    """The hazards that the input had, and the result has not."""
+    checks: list[str] = dataclasses.field(default_factory=list)
+    """What each of the result's run-time checks says when it stops a run."""
+    oldest_runtime: str | None = None
+    """The release of ONNX Runtime from which all load and run the result."""
+    runtimes: list[str] = dataclasses.field(default_factory=list)
+    """The runtimes that the result was made for, if any were named."""
+
+    def to_data(self) -> dict[str, Any]:
+        return {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
 
     def to_json(self) -> str:
-        content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
-        return json.dumps(content, indent=1) + "\n"
+        return json.dumps(self.to_data(), indent=1) + "\n"
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Report":
@@ -111,10 +125,13 @@ class Report:
             data = json.loads(text)
             if data.pop("format") != FORMAT or data.pop("version") > VERSION:
                 raise ModelError("that is not a report, or is one from a newer fusions")
-            near_misses = [Finding(**each) for each in data["near_misses"]]
+            findings = {
+                key: [Finding(**each) for each in data.get(key, ())]
+                for key in ("near_misses", "choices", "repairs")
+            }
             surveys = {key: _survey(data[key]) for key in ("before", "after")}
             nodes = [Node(**each) for each in data["nodes"]]
-            return cls(**data | surveys | {"near_misses": near_misses, "nodes": nodes})
+            return cls(**data | surveys | findings | {"nodes": nodes})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ModelError(f"that is not a report ({error!r})") from error
 

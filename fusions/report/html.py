@@ -15,13 +15,13 @@ def page(report: Report, title: str) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(short=short, number="{:,}".format)
+    environment.filters.update(short=short, number=lambda n: n if isinstance(n, str) else f"{n:,}")
     before, after = report.before.ops, report.after.ops
     changes = [(op, before.get(op, 0), after.get(op, 0)) for op in {**after, **before}]
     return environment.get_template("page.html").render(
         title=title,
         report=report,
-        totals=[row for row in totals(report) if not row[0].startswith("on ")],
+        totals=totals(report),
         gained=sorted((row for row in changes if row[2] > row[1]), key=lambda row: row[1] - row[2]),
         lost=sorted((row for row in changes if row[2] < row[1]), key=lambda row: row[2] - row[1]),
         copies=[copy for copy in report.after.copies if copy.direction != "input"],

@@ -3,37 +3,49 @@
 from collections.abc import Iterator
 
 import onnx
+from rich.filesize import decimal
 
 from fusions.graph import walk
-from fusions.providers import names
-from fusions.providers.hazards import hazards
+from fusions.providers.compatibility import objections
+from fusions.providers.exposure import Exposure
 from fusions.providers.placement import Placement
 
 
-def notes(placement: Placement) -> Iterator[str]:
-    target, facts = placement.target, placement.facts
-    if target.provider is None:
+def notes(placement: Placement, exposure: Exposure) -> Iterator[str]:
+    target, model = placement.target, placement.facts.model
+    if target.main is None:
         yield "No provider was named, so only Level 1 ran and the result is standard ONNX."
-    elif target.table is None:
+    elif not target.main.has_kernels:
         yield (
             f"There is no kernel table for {target.provider}: it is assumed to own the float "
             "operators, and only the fusions that ONNX Runtime allows it were applied. "
             "--kernels gives exact placement."
         )
-    if (opset := facts.model.opset_imports.get("", 0)) > onnx.defs.onnx_opset_version():
+    if (opset := model.opset_imports.get("", 0)) > onnx.defs.onnx_opset_version():
         yield f"Opset {opset} is newer than the installed onnx knows, so its nodes were left alone."
-    if target.provider == names.WEBGPU:
-        faults = dict.fromkeys(
-            f"{node.op_type}: {hazard.effect}"
-            for node in walk(facts.model.graph)
-            for hazard in hazards(node, names.JS, target, facts)
-            if not hazard.silent
-        )
-        if faults:
-            yield (
-                "The result needs the native WebGPU backend (import 'onnxruntime-web/webgpu'). "
-                f"JSEP, the default import, stops with an error. {' '.join(faults)} "
-                "Use --ep js for that backend."
-            )
+    for runtime in target.too_new:
+        yield f"{runtime} is newer than any release that is known, so it is taken for the newest."
+    nodes = list(walk(model.graph))
+    for cpu in target.fallbacks if target.runtimes else ():
+        if reason := next(objections(placement, cpu, target.main, nodes), None):
+            yield f"ONNX Runtime {cpu.release} loads neither this model nor its result: {reason}."
+    stops = {
+        each.profile.title: each.hazard.effect
+        for node in nodes
+        for each in (exposure.anywhere(node) if target.is_browser else ())
+        if each.hazard.costly
+    }
+    for title, effect in stops.items():
+        yield f"{title} may stop with an error: {effect} --runtime avoids that."
     if target.adapter != "any":
         yield f"The result may be wrong on adapters other than {target.adapter}."
+    if target.binding_limit is not None:
+        yield f"The result may be wrong on adapters that bind less than {target.binding_limit} MiB."
+
+
+def growth(extra: int, gains: dict[str, int], annotated: bool) -> str:
+    """Say what a result has for being larger than its original."""
+    parts = [f"{decimal(size)} for {gain}" for gain, size in gains.items()]
+    if annotated and extra > sum(gains.values()):
+        parts.append(f"{decimal(extra - sum(gains.values()))} for recording each node's provider")
+    return f"The result is {decimal(extra)} larger{': ' if parts else ''}{'; '.join(parts)}."

@@ -1,57 +1,55 @@
 """Describe a model as its target would run it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
 from fusions.analysis import dims
 from fusions.analysis.schemas import signature_of, type_name
-from fusions.graph import count_ops, kind, label, operands, producer, sole_reader, walk
+from fusions.graph import Type, attribute, is_check, kind, label, operands, sole_reader, uses, walk
 from fusions.providers import copies, names
-from fusions.providers.hazards import hazards
-from fusions.providers.placement import Placement
+from fusions.providers.exposure import Exposure
+from fusions.providers.hazard import Answer
+from fusions.providers.placement import FORMAT, Placement
 from fusions.providers.support import HARMLESS, Cause, Miss
 from fusions.report.data import Copy, Fallback, Finding, Node, Operator, Survey
+from fusions.report.remedies import remedy
 
-REMEDIES = {
-    Cause.NO_KERNEL: "`fusions optimize` rewrites it where it can do so exactly and save a copy; "
-    "otherwise export the model without it",
-    Cause.VERSION: "`fusions optimize` lowers the opset where every node allows it; otherwise "
-    "export at an opset that the kernel covers",
-    Cause.TYPE: "`fusions optimize` changes the type where it can prove that no value changes; "
-    "otherwise export with a type that the kernel has",
-    Cause.NEEDS_INT64: "`fusions optimize` narrows it where it can prove that safe; otherwise "
-    "export int32, or run with enableInt64 (which computes on 32 bits) and pass --enable-int64",
-    Cause.VETO: "`fusions optimize` restates it as MultiHeadAttention, unless it has a past",
-    Cause.SHAPE_ARITHMETIC: "none is needed; fixing sizes with --dim removes it",
-    Cause.INPUTS: "none is needed; inputs of type int32 would need no preparing",
-    Cause.PINNED: "remove its `fusions.provider` entry, or the --assign that sets it",
-}
 _TYPICAL_LENGTH = 64
 
 
-def survey(placement: Placement) -> Survey:
+def survey(placement: Placement, exposure: Exposure, *, is_result: bool = False) -> Survey:
     nodes = list(walk(placement.facts.model.graph))
     owners = Counter(filter(None, map(placement.owner, nodes)))
-    found = (
-        (hazard.name, hazard.effect, node)
-        for node in nodes
-        for hazard in hazards(node, placement.owner(node), placement.target, placement.facts)
-    )
+    is_result |= FORMAT in placement.facts.model.metadata_props
     return Survey(
-        count_ops(placement.facts.model.graph),
+        dict(sorted(Counter(node.op_type for node in nodes).items())),
         dict(owners.most_common()),
-        _fallbacks(nodes, placement),
+        _fallbacks(nodes, placement, is_result),
         _copies(placement) if placement.target.is_device else [],
-        findings(found),
+        findings(_hazards(nodes, placement, exposure)),
     )
 
 
-def findings(found: Iterable[tuple[str, str, ir.Node]]) -> list[Finding]:
+def _hazards(
+    nodes: list[ir.Node], placement: Placement, exposure: Exposure
+) -> Iterator[tuple[str, str, ir.Node]]:
+    """Leave out what needs an unusual input, and other devices than the one that was asked for."""
+    target = placement.target
+    for node in nodes if target.provider else ():
+        for each in exposure.of(node):
+            likely = each.answer is Answer.YES or not (each.bounds or each.hazard.rare)
+            if likely and each.profile in target.required:
+                yield each.hazard.name, each.hazard.effect, node
+            elif likely and target.is_browser:
+                yield each.hazard.name, f"{each.hazard.effect} That is on {each.profile}.", node
+
+
+def findings(found: Iterable[tuple[str, str, ir.Node | str]]) -> list[Finding]:
     groups = defaultdict(list)
     for name, reason, node in found:
-        groups[name, reason].append(label(node))
+        groups[name, reason].append(node if isinstance(node, str) else label(node))
     return [Finding(name, reason, nodes) for (name, reason), nodes in groups.items()]
 
 
@@ -81,6 +79,8 @@ def _operator(node: ir.Node, placement: Placement) -> Operator:
 
 def _miss(node: ir.Node, placement: Placement) -> Miss | None:
     miss = placement.why_not(node) if placement.falls_back(node) else None
+    if miss is not None and is_check(node):
+        return Miss(Cause.CHECK, "it stops a run for which the rewrites were not proven")
     if (
         miss is None
         or miss.cause is Cause.PINNED
@@ -97,23 +97,25 @@ def _miss(node: ir.Node, placement: Placement) -> Miss | None:
 def _gathers_inputs(node: ir.Node, placement: Placement) -> bool:
     """Recognize the nodes with which `UploadGathering` begins."""
     cast: ir.Node | None = node
-    while cast is not None and kind(cast) in ("Unsqueeze", "Concat"):
+    while cast is not None and kind(cast) in ("Unsqueeze", "Concat", "Clip"):
         cast = sole_reader(cast.outputs[0])
-    joined = producer(cast.inputs[0], "Concat") if cast and kind(cast) == "Cast" else None
-    split = sole_reader(cast.outputs[0]) if cast and joined else None
-    if joined is None or split is None or kind(split) != "Split":
+    if cast is None or kind(cast) != "Cast" or attribute(cast, "to") != Type.INT32:
         return False
-    return not any(map(placement.is_on_device, operands(joined)))
+    return all(kind(reader) in ("Split", "Slice") for reader, _ in uses(cast.outputs[0]))
 
 
-def _fallbacks(nodes: list[ir.Node], placement: Placement) -> list[Fallback]:
+def _fallbacks(nodes: list[ir.Node], placement: Placement, is_result: bool) -> list[Fallback]:
     groups = defaultdict(list)
     for node in nodes if placement.target.provider is not None else ():
         if (miss := _miss(node, placement)) is not None:
             groups[_operator(node, placement), miss].append(label(node))
     found = [
         Fallback(
-            **vars(operator), cause=str(cause), detail=detail, remedy=REMEDIES[cause], nodes=labels
+            **vars(operator),
+            cause=str(cause),
+            detail=detail,
+            remedy=remedy(operator.op, cause, is_result),
+            nodes=labels,
         )
         for (operator, (cause, detail)), labels in groups.items()
     ]

@@ -21,7 +21,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     rows = list(rows)
     drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, title in enumerate(header):
-        numeric = bool(rows) and all(isinstance(row[index], int | float) for row in rows)
+        numeric = bool(rows) and any(isinstance(row[index], int | float) for row in rows)
         drawn.add_column(plain(title), justify="right" if numeric else "left", overflow="fold")
     for row in rows:
         drawn.add_row(*(plain(_cell(each)) for each in row))

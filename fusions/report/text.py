@@ -1,45 +1,66 @@
 """Reports for the terminal."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import RenderableType
+from rich.filesize import decimal
 from rich.padding import Padding
 
+from fusions.analysis.operators import NORMS
 from fusions.providers.names import short
 from fusions.providers.support import HARMLESS
 from fusions.report.data import Finding, Report, Survey
 from fusions.report.terminal import plain, table
 
 _LISTED = 3
+_FUSED = frozenset(
+    {"MultiHeadAttention", "GroupQueryAttention", "RotaryEmbedding", *NORMS}
+    | {"SkipLayerNormalization", "SkipSimplifiedLayerNormalization"}
+    | {"Gelu", "BiasGelu", "FastGelu", "QuickGelu"}
+)
 
 
-def totals(report: Report) -> list[tuple[str, int, int]]:
+def totals(report: Report) -> list[tuple[str, int | str, int | str]]:
     """Return the headline figures, before and after."""
     before, after = report.before, report.after
-    rows = [("nodes", before.nodes, after.nodes)]
-    for owner in dict.fromkeys((*after.owners, *before.owners)):
-        rows.append((f"on {short(owner)}", before.owners.get(owner, 0), after.owners.get(owner, 0)))
+    rows: list[tuple[str, int | str, int | str]] = [("nodes", before.nodes, after.nodes)]
     if before.copies or after.copies:
-        rows.append(("readbacks", before.readbacks, after.readbacks))
-        rows.append(("uploads", before.uploads, after.uploads))
-        rows.append(("inputs read on the device", before.inputs, after.inputs))
+        rows.append(("work left to the CPU", _costly(before).total(), _costly(after).total()))
+        rows.append(("copies from the GPU", before.readbacks, after.readbacks))
+        rows.append(("copies to the GPU", before.uploads, after.uploads))
+    if before.bytes is not None and after.bytes is not None:
+        rows.append(("size", decimal(before.bytes), decimal(after.bytes)))
     return rows
 
 
 def summary(report: Report) -> Iterator[RenderableType]:
     yield table(("", "before", "after"), totals(report))
-    new = [f"{n} {op}" for op, n in report.after.ops.items() if op not in report.before.ops]
-    if new:
-        yield plain(f"New operators: {', '.join(new)}.")
-    costly = [each for each in report.after.fallbacks if each.cause not in HARMLESS]
-    if costly or report.after.readbacks:
-        ops = ", ".join(dict.fromkeys(each.op for each in costly)) or "shape arithmetic"
-        yield plain(f"Still on the CPU: {ops}. `fusions explain` says why.")
+    ops = report.after.ops
+    if fused := [f"{ops[op]} {op}" for op in ops if op not in report.before.ops and op in _FUSED]:
+        yield plain(f"Fused: {', '.join(fused)}.")
+    for repair in report.repairs:
+        yield plain(f"Repaired {_some(repair.nodes)}: {repair.reason}")
+    if costly := _costly(report.after):
+        yield plain(f"Still on the CPU: {', '.join(costly)}. `fusions explain` says why.")
     for hazard in report.after.hazards:
         yield plain(f"Hazard in {_some(hazard.nodes)}: {hazard.reason}", "yellow")
     if refused := sum(len(each.nodes) for each in report.near_misses):
-        yield plain(f"Near misses: {refused}. `fusions explain` lists them.")
+        yield plain(f"Patterns left as they are: {refused}. `fusions explain` says why.")
+    yield from _closing(report)
+
+
+def _costly(model: Survey) -> Counter[str]:
+    """Count the fallbacks, other than the few sizes and checks that belong on the CPU."""
+    found = (each for each in model.fallbacks if each.cause not in HARMLESS)
+    return Counter(each.op for each in found for _ in each.nodes)
+
+
+def _closing(report: Report) -> Iterator[RenderableType]:
+    if report.runtimes:
+        yield plain(f"Made for {', '.join(report.runtimes)}; it may be wrong on other runtimes.")
+    if report.oldest_runtime:
+        yield plain(f"Needs ONNX Runtime {report.oldest_runtime} or later.")
     yield from map(plain, report.notes)
 
 
@@ -56,10 +77,16 @@ def explanation(report: Report) -> Iterator[RenderableType]:
     yield from _section("Copies, worst first", _copies(model))
     yield from _section("Kernel hazards", _findings(model.hazards))
     yield from _section("Near misses", _findings(report.near_misses))
+    if report.choices:
+        yield from _section("Faster as they are", _findings(report.choices))
+    if report.repairs:
+        yield from _section("`fusions optimize` repairs", _findings(report.repairs))
+    if report.checks:
+        yield from _section("The result stops with an error if", ([c] for c in report.checks))
     yield ""
     yield plain("With `fusions optimize`", "bold")
     yield table(("", "now", "then"), totals(report))
-    yield from map(plain, report.notes)
+    yield from _closing(report)
 
 
 def _section(title: str, entries: Iterable[Sequence[str]]) -> Iterator[RenderableType]:
@@ -87,8 +114,9 @@ def _copies(model: Survey) -> Iterator[Sequence[str]]:
         groups[copy.direction, copy.type, copy.cause, copy.shape_only, copy.graph].append(copy.node)
     for (direction, dtype, cause, shape_only, graph), nodes in groups.items():
         where = f" in {graph}" if graph else ""
-        remark = ["made only for Shape, Size or Reshape, which do not read the data"] * shape_only
-        yield f"{len(nodes)} x {direction} of {dtype}{where}", cause, *remark, _some(nodes)
+        if shape_only:
+            cause += "; it is made only for Shape, Size or Reshape, which do not read the data"
+        yield f"{len(nodes)} x {direction} of {dtype}{where}", cause, _some(nodes)
 
 
 def _findings(findings: list[Finding]) -> Iterator[Sequence[str]]:

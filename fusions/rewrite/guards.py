@@ -4,39 +4,46 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from fusions.analysis import dims
+from fusions.analysis.dims import Dim
+from fusions.analysis.operators import OWN_DOMAIN
 from fusions.analysis.schemas import signature_of, type_name
 from fusions.graph import kind, label, operands, uses
-from fusions.providers.hazards import hazards
 from fusions.providers.names import CPU, short
 from fusions.providers.placement import pin
-from fusions.rewrite.match import Match, Refusal
-from fusions.rewrite.passes import Kind, Pass
+from fusions.rewrite.match import Match
+from fusions.rewrite.passes import Pass
+from fusions.rewrite.refusal import Refusal
+from fusions.rewrite.workspace import Workspace
 
 Changes = Mapping[ir.Value, ir.Value]
 
 
-def check(m: Match, changes: Changes, by: Pass) -> ir.Node:
+def check(workspace: Workspace, m: Match, changes: Changes, by: Pass) -> ir.Node:
     """Raise `Refusal`, or return the node before which the replacement goes."""
     _check_owners(m, by)
-    if by.kind is Kind.FUSION:
+    if by.fuses:
         _check_closed(m, changes)
     for old, new in changes.items():
-        _check_same_kind_of_value(m, old, new)
+        _check_same_kind_of_value(workspace, m, old, new)
     for node in m.built:
-        _check_standard(m, node, by)
-        _check_runnable(m, node, by)
-    return _insertion_point(m, changes)
+        # Only a user knows where an operator of their own runs.
+        if signature_of(node, workspace.model) is not None and node.domain != OWN_DOMAIN:
+            _check_standard(workspace, m, node, by)
+            check_loads(m, node)
+            if not by.moves and workspace.facts[node.outputs[0]].items is None:
+                _check_stays(m, node)
+    return _insertion_point(workspace, m, changes)
 
 
 def _check_owners(m: Match, by: Pass) -> None:
-    placement = m.workspace.placement
-    if by.providers is None and by.kind is not Kind.FUSION and not any(map(pin, m.nodes)):
+    pinned = any(map(pin, m.nodes))
+    if by.providers is None and not by.fuses and not pinned:
         return
-    owners = dict.fromkeys(map(placement.owner, m.nodes))
-    if len(owners) > 1 and (by.kind is Kind.FUSION or any(map(pin, m.nodes))):
+    owners = dict.fromkeys(map(m.placement.owner, m.nodes))
+    if len(owners) > 1 and (by.fuses or pinned):
         raise Refusal(f"its nodes have different owners: {', '.join(sorted(map(short, owners)))}")
-    owner = m.target.provider if by.kind is Kind.LOWERING and not pin(m.root) else None
-    for each in [owner] if owner else owners:
+    for each in [m.target.provider] if by.moves and not pinned else owners:
         m.require(by.admits(each), f"{short(each)} is not in the pass's allowlist")
 
 
@@ -46,76 +53,81 @@ def _check_closed(m: Match, changes: Changes) -> None:
         for value in node.outputs:
             if value in changes:
                 continue
-            m.require(not value.is_graph_output(), f"{value.name!r} is an output of the graph")
+            if value.is_graph_output():
+                raise Refusal(f"{value.name!r} is an output of the graph")
             for reader, _ in uses(value):
                 if reader not in m.nodes and reader.graph is not None:
                     raise Refusal(f"{value.name!r} is also read by {label(reader)!r}")
 
 
-def _check_same_kind_of_value(m: Match, old: ir.Value, new: ir.Value) -> None:
-    before, after = m.fact(old), m.fact(new)
+def _check_same_kind_of_value(workspace: Workspace, m: Match, old: ir.Value, new: ir.Value) -> None:
+    before, after = workspace.facts[old], workspace.facts[new]
     if before.dtype and after.dtype and before.dtype != after.dtype:
         raise Refusal(
             f"the result would be {type_name(after.dtype)}, not {type_name(before.dtype)}"
         )
     if old is m.output and m.binding.rank:
         m.require(len(m.shape(new)) >= m.binding.rank, "a constant raises the rank of the result")
-    if before.shape is None or after.shape is None:
+    if before.shape is None or after.shape is None or before.shape == after.shape:
         return
-    clash = len(before.shape) != len(after.shape) or any(
-        isinstance(a, int) and isinstance(b, int) and a != b
-        for a, b in zip(before.shape, after.shape)
+    same = len(before.shape) == len(after.shape) and all(
+        a == b or _says_nothing(workspace, a, new) for a, b in zip(before.shape, after.shape)
     )
-    m.require(not clash, f"the result would have shape {[*after.shape]}, not {[*before.shape]}")
+    m.require(same, f"the result would have shape {[*after.shape]}, not {[*before.shape]}")
 
 
-def _check_standard(m: Match, node: ir.Node, by: Pass) -> None:
+def _says_nothing(workspace: Workspace, length: Dim, new: ir.Value) -> bool:
+    """Return whether a length is one that the analysis gave up on, and the replacement forgets."""
+    kept = {leaf for dim in workspace.facts[new].shape or () for leaf in dims.leaves(dim)}
+    return any(leaf.is_inner and leaf not in kept for leaf in dims.leaves(length))
+
+
+def _check_standard(workspace: Workspace, m: Match, node: ir.Node, by: Pass) -> None:
     """Level 1 brings in no operator of the runtime's own, though it may rebuild one."""
-    signature = signature_of(node, m.workspace.model)
-    if by.level == 1 and (signature is None or signature.standard is None):
+    signature = signature_of(node, workspace.model)
+    if by.level == 1 and signature is not None and signature.standard is None:
         rebuilt = any(kind(node) == kind(old) for old in m.nodes)
-        m.require(rebuilt, f"opset {m.workspace.opset} has no {node.op_type}; it needs Level 2")
+        m.require(rebuilt, f"opset {m.opset} has no {node.op_type}; it needs Level 2")
 
 
-def _check_runnable(m: Match, node: ir.Node, by: Pass) -> None:
-    placement = m.workspace.placement
-    support, owner = placement.support, m.owner
-    if signature_of(node, m.workspace.model) is None:
-        return  # A user's own operator: only they know where it runs.
-    if not support.runs_on_cpu(node) and m.target.cpu_fallback and support.runs_on_cpu(m.root):
-        raise Refusal(
-            f"the CPU provider, which browsers fall back to, could not run {node.op_type}"
-        )
-    for hazard in hazards(node, placement.owner(node), m.target, m.facts, m.graph):
-        old = (hazards(each, placement.owner(each), m.target, m.facts) for each in m.nodes)
-        inherited = by.kind is not Kind.LOWERING and any(hazard in each for each in old)
-        m.require(inherited, f"{hazard.name}: {hazard.effect}")
-    if owner is None or by.kind is Kind.LOWERING or m.fact(node.outputs[0]).items is not None:
+def check_loads(m: Match, node: ir.Node) -> None:
+    """Every required release loads the node, and can run it on the CPU, as browsers may."""
+    support = m.placement.support
+    for cpu in m.target.fallbacks or ([m.target.profile_for(CPU)] if m.target.cpu_fallback else []):
+        objection = support.objection(cpu, node)
+        if objection and not any(support.objection(cpu, old) for old in m.nodes):
+            raise Refusal(f"{cpu}, to which a browser falls back, could not run it: {objection}")
+
+
+def _check_stays(m: Match, node: ir.Node) -> None:
+    """The replacement runs where the matched nodes did."""
+    placement, owner = m.placement, m.owner
+    if owner is None:
         return
-    if pin(node):
-        miss = support.miss(owner, m.root) is None and support.miss(owner, node)
-    elif owner == CPU and placement.on_device(node):
+    if not placement.on_device(m.root) and placement.on_device(node):
         inputs = (value for each in m.nodes for value in operands(each))
         m.require(any(map(placement.is_on_device, inputs)), "the result would leave the CPU")
         return
-    else:
-        miss = not any(map(placement.falls_back, m.nodes)) and placement.why_not(node)
-    if miss:
-        raise Refusal(f"{short(owner)} could not run {node.op_type}: {miss.detail}")
+    devices = [m.target.profile_for(owner)] if pin(node) else m.target.devices
+    for profile in devices:
+        miss = placement.support.miss(profile, node)
+        if miss and not any(placement.support.miss(profile, old) for old in m.nodes):
+            raise Refusal(f"{short(profile.provider)} could not run {node.op_type}: {miss.detail}")
 
 
-def _insertion_point(m: Match, changes: Changes) -> ir.Node:
-    workspace, first = m.workspace, m.root
+def _insertion_point(workspace: Workspace, m: Match, changes: Changes) -> ir.Node:
+    candidates = [m.root] if m.built or m.output in changes else []
     if len(changes) > 1 or m.output not in changes:
-        readers = (
+        candidates += [
             workspace.enclosing(reader, m.graph)
             for value in changes
             for reader, _ in uses(value)
             if reader not in m.nodes and reader.graph is not None
-        )
-        first = min((m.root, *readers), key=workspace.positions.__getitem__)
+        ]
+    first = min(candidates or [list(m.nodes)[-1]], key=workspace.positions.__getitem__)
     built = {value for node in m.built for value in node.outputs}
     for value in (*changes.values(), *(value for node in m.built for value in operands(node))):
         ready = value in built or (value not in changes and workspace.precedes(value, first))
-        m.require(ready, f"{value.name!r} is not yet computed where the result is first read")
+        if not ready:
+            raise Refusal(f"{value.name!r} is not yet computed where the result is first read")
     return first

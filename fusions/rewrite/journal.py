@@ -1,7 +1,9 @@
 """What the passes did, and what they refused to do."""
 
 import dataclasses
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -10,6 +12,11 @@ class Step(NamedTuple):
     name: str
     nodes: tuple[str, ...]
     """The labels of the nodes that the pass rewrote."""
+
+
+class Reason(NamedTuple):
+    text: str
+    is_choice: bool = False
 
 
 class OutOfSteps(Exception):
@@ -21,10 +28,37 @@ class Journal:
     limit: int | None = None
     """Stop after this many rewrites. Halving it finds the one that broke a model."""
     steps: list[Step] = dataclasses.field(default_factory=list)
-    refusals: dict[ir.Node, dict[str, str]] = dataclasses.field(default_factory=dict)
+    refusals: dict[ir.Node, dict[str, Reason]] = dataclasses.field(default_factory=dict)
     """For each node that ends a near match, the reason that each pass gave."""
-    notes: list[str] = dataclasses.field(default_factory=list)
+    repairs: list[tuple[str, str, str]] = dataclasses.field(default_factory=list)
+    """The name and the effect of a hazard, and the label of the node that had it."""
+    notes: dict[str, None] = dataclasses.field(default_factory=dict)
+
+    growth: Counter[str] = dataclasses.field(default_factory=Counter)
+    """The bytes of constants that each pass added, beyond those that it freed."""
+    copied: set[ir.Value] = dataclasses.field(default_factory=set)
+    """Weights of which a changed copy was made while other nodes still read them."""
+    held: int = 0
+    """The bytes of computed constants that are in memory."""
+
+    counts_on_names: bool = False
+    counts_on_lengths: bool = False
+    """Whether some rewrite may rest on each of the `Assumptions`."""
+    unproven: set[ir.Node] = dataclasses.field(default_factory=set)
+    """Nodes that are right only within a bound, which the result must check."""
+    moderate: dict[ir.Value, None] = dataclasses.field(default_factory=dict)
+    """Integer inputs that travel as int32, and whose elements the result must check."""
+    excused: dict[ir.Node, set[str]] = dataclasses.field(default_factory=dict)
+    """The kinds of hazard that the original already had where these nodes now stand."""
 
     def check_limit(self) -> None:
         if self.limit is not None and len(self.steps) >= self.limit:
             raise OutOfSteps
+
+    def follow(self, successors: Mapping[Any, Any]) -> None:
+        self.unproven = {successors.get(node, node) for node in self.unproven}
+        self.moderate = {successors.get(value, value): None for value in self.moderate}
+        self.excused = {successors.get(node, node): kinds for node, kinds in self.excused.items()}
+
+    def refuse(self, node: ir.Node, name: str, reason: Reason) -> None:
+        self.refusals.setdefault(node, {})[name] = reason

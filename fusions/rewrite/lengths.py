@@ -10,13 +10,12 @@ import onnx_ir as ir
 from fusions.analysis import dims
 from fusions.analysis.dims import Atom, Dim, Shape
 from fusions.graph import Array, Type
-from fusions.rewrite.carriers import Axis
-from fusions.rewrite.match import Match, Refusal
+from fusions.rewrite.match import Match
 
 
 def shape_of(m: Match, value: ir.Value) -> ir.Value:
     """Build Shape, on the device if its operand is there. Shape rejects some types there."""
-    placement, shape = m.workspace.placement, m.op.Shape(value)
+    placement, shape = m.placement, m.op.Shape(value)
     stranded = (node := shape.producer()) is not None and placement.falls_back(node)
     if stranded and (placement.is_on_device(value) or not m.target.cpu_fallback):
         cast = m.cast(value, Type.FLOAT)
@@ -27,33 +26,36 @@ def shape_of(m: Match, value: ir.Value) -> ir.Value:
 
 def size(m: Match, dim: Dim, dtype: Type = Type.INT64) -> ir.Value:
     """Compute one dimension, as a scalar."""
-    return (
-        m.constant(dim, dtype) if isinstance(dim, int) else m.cast(_Arithmetic(m).one(dim), dtype)
-    )
+    if isinstance(dim, int):
+        return m.constant(dim, dtype)
+    return m.looked_up((dim, dtype), lambda: m.cast(_Arithmetic(m).one(dim), dtype))
 
 
 def sizes(m: Match, shape: Sequence[Dim], dtype: Type = Type.INT64) -> ir.Value:
     """Compute several dimensions, as a vector."""
     if (numbers := dims.static(shape)) is not None:
         return m.constant(numbers, dtype)
-    return m.cast(_Arithmetic(m).several(tuple(shape)), dtype)
+    shape = tuple(shape)
+    return m.looked_up((shape, dtype), lambda: m.cast(_Arithmetic(m).several(shape), dtype))
+
+
+def host_type(m: Match) -> Type:
+    """Return a type that keeps arithmetic on the CPU, where its results are read."""
+    return Type.UINT64 if m.target.enable_int64 and m.target.cpu_fallback else Type.INT64
 
 
 class _Arithmetic:
-    """Builds formulas of lengths, in a type that keeps them on the CPU, where they are read."""
+    """Builds formulas of lengths."""
 
     def __init__(self, m: Match) -> None:
-        self.m = m
-        # A device that has int64 would take the arithmetic, and each result would be read back.
-        claimed = m.target.enable_int64 and m.target.cpu_fallback
-        self.dtype = Type.UINT64 if claimed else Type.INT64
+        self.m, self.dtype = m, host_type(m)
 
     def several(self, shape: Shape) -> ir.Value:
         m = self.m
 
         def source(dim: Dim) -> object:
-            carrier = None if isinstance(dim, int) else _carrier(m, dim)
-            return int if isinstance(dim, int) else carrier and carrier[0]
+            witness = None if isinstance(dim, int) else m.witness(dim)
+            return int if isinstance(dim, int) else witness and witness[0]
 
         parts = []
         for origin, group in groupby(shape, source):
@@ -73,8 +75,8 @@ class _Arithmetic:
         m = self.m
         if isinstance(dim, int):
             return self._numbers(np.full(shape, dim))
-        if carrier := _carrier(m, dim):
-            return m.op.Gather(self._shape(carrier[0]), np.full(shape, carrier[1], np.int64))
+        if witness := m.witness(dim):
+            return m.op.Gather(self._shape(witness[0]), np.full(shape, witness[1], np.int64))
         terms = []
         for monomial, coefficient in dims.ordered_terms(dim):
             factors = [self._atom(atom, shape) for atom in monomial]
@@ -84,12 +86,12 @@ class _Arithmetic:
 
     def _atom(self, atom: Atom, shape: tuple[int, ...]) -> ir.Value:
         m = self.m
-        if _carrier(m, dims.of(atom)):
+        if m.witness(dims.of(atom)):
             return self.one(dims.of(atom), shape)
         name = {"min": "Min", "max": "Max", "floordiv": "Div"}.get(atom.op)
         signed = name != "Div" and self.dtype == Type.INT64
-        if name is None or not (signed or all(m.sizes.at_most(0, arg) for arg in atom.args)):
-            raise Refusal(f"no tensor at hand has the length {atom}")
+        exact = signed or all(m.sizes.at_most(0, arg) for arg in atom.args)
+        name = m.need(name if exact else None, f"no tensor at hand has the length {atom}")
         return m.emit(name, *(self.one(arg, shape) for arg in atom.args))[0]
 
     def _shape(self, value: ir.Value) -> ir.Value:
@@ -98,13 +100,3 @@ class _Arithmetic:
     def _numbers(self, content: Array) -> ir.Value:
         self.m.require(self.dtype == Type.INT64 or content.min() >= 0, "a term is negative")
         return self.m.constant(content.astype(self.dtype.numpy()))
-
-
-def _carrier(m: Match, dim: Dim) -> Axis | None:
-    """Find a tensor with an axis of this length, unless the inputs' lengths give it anyway."""
-    carriers = m.workspace.carriers
-    if found := carriers.of_input(m.graph, dim):
-        return found
-    if all(carriers.of_input(m.graph, dims.of(atom)) for atom in dims.atoms(dim)):
-        return None
-    return carriers.find(m.graph, dim, m.is_ready)

@@ -4,25 +4,17 @@ import dataclasses
 import enum
 import inspect
 from collections.abc import Callable, Collection
-
-import onnx_ir as ir
+from functools import partial
+from typing import TYPE_CHECKING
 
 from fusions.rewrite.match import Match, Replacement
 from fusions.rewrite.patterns import Pattern
-from fusions.rewrite.workspace import Workspace
+
+if TYPE_CHECKING:
+    from fusions.rewrite.editor import Editor
 
 Action = Callable[[Match], Replacement]
-Transform = Callable[[Workspace, "Pass"], bool]
-"""Edits the model directly, and returns whether it changed anything."""
-
-
-class Kind(enum.Enum):
-    FUSION = enum.auto()
-    """Its nodes have one owner, which the result keeps, and no other reader of their values."""
-    CLEANUP = enum.auto()
-    """Its nodes may have other readers and other owners. It also runs in every later stage."""
-    LOWERING = enum.auto()
-    """Its purpose is to change who owns the work."""
+Plan = Callable[["Editor"], None]
 
 
 class Stage(enum.IntEnum):
@@ -34,8 +26,10 @@ class Stage(enum.IntEnum):
     LOWER = enum.auto()
     PLACE = enum.auto()
     FUSE = enum.auto()
+    CHOOSE = enum.auto()
     MERGE = enum.auto()
     PACK = enum.auto()
+    REPAIR = enum.auto()
     GATHER = enum.auto()
     LAST = enum.auto()
 
@@ -53,16 +47,25 @@ class Pass:
     level: int = 2
     providers: Collection[str] | None = None
     """The owners whose nodes it may touch; None for all."""
-    kind: Kind = Kind.FUSION
     stage: Stage | None = None
     """By default RECOGNIZE at Level 1, and FUSE at Level 2."""
     rules: list[Rule] = dataclasses.field(default_factory=list)
-    transform: Transform | None = None
+    plan: Plan | None = None
+    """What it does instead of rules, if it needs to see the whole graph."""
+
+    fuses: bool = True
+    """Its nodes must have one owner, and their values no other reader."""
+    moves: bool = False
+    """Its purpose is to change where the work runs, so its allowlist names targets."""
+    tidies: bool = False
+    """It also runs in every later stage, and its near misses are not worth reporting."""
     repeats: bool = True
-    """Whether it runs again for as long as anything changes, rather than exactly once."""
+    """It runs again for as long as anything changes, rather than exactly once."""
+    gain: str | None = None
+    """What it gains, if that is worth a larger file."""
 
     def rule(self, pattern: Pattern) -> Callable[[Action], Action]:
-        """Add another rule to this pass."""
+        """Add another rule to this pass. Do that in the file that defines the pass."""
 
         def add(action: Action) -> Action:
             self.rules.append(Rule(pattern, action))
@@ -73,17 +76,9 @@ class Pass:
     def admits(self, owner: str | None) -> bool:
         return self.providers is None or owner in self.providers
 
-    def may_touch(self, workspace: Workspace, node: ir.Node) -> bool:
-        """Check the allowlist for a transform, analysing the model only if that is needed."""
-        return self.providers is None or self.admits(workspace.owner(node))
-
     @property
     def runs_in(self) -> Stage:
-        if self.stage is not None:
-            return self.stage
-        if self.kind is not Kind.FUSION:
-            return Stage.SIMPLIFY if self.kind is Kind.CLEANUP else Stage.LOWER
-        return Stage.RECOGNIZE if self.level == 1 else Stage.FUSE
+        return self.stage or (Stage.RECOGNIZE if self.level == 1 else Stage.FUSE)
 
 
 def rule(
@@ -91,8 +86,11 @@ def rule(
     *,
     level: int = 2,
     providers: Collection[str] | None = None,
-    kind: Kind = Kind.FUSION,
     stage: Stage | None = None,
+    fuses: bool = True,
+    moves: bool = False,
+    tidies: bool = False,
+    gain: str | None = None,
 ) -> Callable[[Action], Pass]:
     """Make a pass of a function that builds the replacement for each match of `pattern`.
 
@@ -100,15 +98,19 @@ def rule(
     """
 
     def make(action: Action) -> Pass:
-        rules = [Rule(pattern, action)]
-        return Pass(*describe(action), level, providers, kind, stage, rules)
+        found = Pass(*describe(action), level, providers, stage, [Rule(pattern, action)])
+        return dataclasses.replace(found, fuses=fuses, moves=moves, tidies=tidies, gain=gain)
 
     return make
 
 
-def transform(*, stage: Stage, level: int = 2) -> Callable[[Transform], Pass]:
-    """Make a pass of a function that needs the whole model. It must keep the allowlist itself."""
-    return lambda function: Pass(*describe(function), level, stage=stage, transform=function)
+cleanup = partial(rule, fuses=False, tidies=True)
+lowering = partial(rule, fuses=False, moves=True)
+
+
+def planner(*, moves: bool = False, gain: str | None = None) -> Callable[[Plan], Pass]:
+    """Make a pass of a function that looks at the whole graph, and then asks for edits."""
+    return lambda plan: Pass(*describe(plan), plan=plan, fuses=False, moves=moves, gain=gain)
 
 
 def describe(function: Callable[..., object]) -> tuple[str, str]:

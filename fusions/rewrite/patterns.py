@@ -12,15 +12,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import EllipsisType
 from typing import Any, NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
 from fusions.analysis.facts import Facts
+from fusions.analysis.operators import COMMUTATIVE
 from fusions.analysis.schemas import signature_of
 from fusions.graph import FLOATS, Type, attributes, constant, kind, operands, scalar
-from fusions.rewrite.spellings import Spelling, products, sums
+from fusions.rewrite.spellings import Spelling, kinds_behind, products, sums
 
-COMMUTATIVE = frozenset({"Add", "Mul", "And", "Or", "Xor", "Equal"})
+_ARITHMETIC = frozenset({"Add", "Sub", "Sum", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "Neg"})
 
 # How far a constant may be from its formula: exporters print five digits, and fp16 has three.
 _TOLERANCE = {Type.FLOAT: 4e-6, Type.FLOAT16: 1e-3, Type.BFLOAT16: 8e-3}
@@ -47,6 +47,10 @@ class Pattern:
     """The operators that can end a match; None for any."""
     needs: frozenset[str] = frozenset()
     """Operators that every match contains."""
+
+    def may_end_in(self, node: ir.Node, facts: Facts) -> bool:
+        """Rule out most nodes at a glance, before anything is bound."""
+        return True
 
     def match(self, value: ir.Value, binding: Binding) -> Iterator[Binding]:
         if self in binding.values:
@@ -105,9 +109,12 @@ def whole(pattern: Pattern) -> Pattern:
     return _Either(pattern)
 
 
-def any_op(*kinds: str) -> Pattern:
-    """Match any node of these kinds, or any node at all, whatever its inputs and attributes."""
-    return _Op(kinds, (...,), {})
+def any_op(*kinds: str, where: Callable[[ir.Node, Facts], object] | None = None) -> Pattern:
+    """Match any node of these kinds, or any node at all, whatever its inputs and attributes.
+
+    `where` narrows that by a quick test, which spares the rule most nodes.
+    """
+    return _Op(kinds, (...,), {}, where)
 
 
 class _Operators:
@@ -145,10 +152,7 @@ class _Number(Pattern):
     def compare(self, found: float, dtype: Type | None, binding: Binding) -> Binding:
         if self.wanted is None:
             return binding._replace(numbers={**binding.numbers, self: found})
-        # A number that every type holds exactly has no excuse for being near.
-        exact = self.wanted * 256 == int(self.wanted * 256)
-        tolerance = 1e-15 if exact else _TOLERANCE.get(dtype or Type.DOUBLE, 1e-15)
-        if math.isclose(found, self.wanted, rel_tol=tolerance):
+        if math.isclose(found, self.wanted, rel_tol=_tolerance(self.wanted, dtype)):
             return binding
         return binding._replace(flaw=f"a constant is {found:.7g}, not {self.wanted:.7g}")
 
@@ -159,6 +163,9 @@ class _Either(Pattern):
         first, last = choices[0], choices[-1]
         self.roots = first.roots and last.roots and first.roots | last.roots
         self.needs = first.needs & last.needs
+
+    def may_end_in(self, node: ir.Node, facts: Facts) -> bool:
+        return any(choice.may_end_in(node, facts) for choice in self.choices)
 
     def _match(self, value: ir.Value, binding: Binding) -> Iterator[Binding]:
         for choice in self.choices:
@@ -171,17 +178,29 @@ class _Op(Pattern):
         kinds: Sequence[str],
         inputs: Sequence[Operand | EllipsisType],
         demands: dict[str, Any],
+        where: Callable[[ir.Node, Facts], object] | None = None,
     ) -> None:
+        self.where = where
         self.roots = frozenset(kinds) or None
         self.open = ... in inputs
         self.inputs = [_pattern(each) for each in inputs if not isinstance(each, EllipsisType)]
         self.demands = {k: tuple(v) if isinstance(v, list) else v for k, v in demands.items()}
         own = kinds if len(kinds) == 1 else ()
         self.needs = frozenset(own).union(*(each.needs for each in self.inputs))
+        self.producers = [each.roots for each in self.inputs if each.roots]
+
+    def may_end_in(self, node: ir.Node, facts: Facts) -> bool:
+        if self.roots and kind(node) not in self.roots:
+            return False
+        if self.producers:
+            found = {kind(each) for value in node.inputs if value and (each := value.producer())}
+            if any(map(found.isdisjoint, self.producers)):
+                return False
+        return self.where is None or bool(self.where(node, facts))
 
     def _match(self, value: ir.Value, binding: Binding) -> Iterator[Binding]:
         node = value.producer()
-        if node is None or value.index() or (self.roots and kind(node) not in self.roots):
+        if node is None or value.index() or not self.may_end_in(node, binding.facts):
             return
         given = [each for each in node.inputs[: len(self.inputs)] if each is not None]
         if len(given) < len(self.inputs) or not (self.open or len(operands(node)) == len(given)):
@@ -201,9 +220,7 @@ class _Op(Pattern):
             default = signature and signature.default(name)
             have, want = found.get(name, default), self.demands.get(name, default)
             have = tuple(have) if isinstance(have, list) else have
-            if isinstance(want, float):
-                want = float(np.float32(want))
-            if have != want:
+            if not _agree(have, want):
                 return f"{node.op_type} has {name}={have}, not {want}"
         return None
 
@@ -214,6 +231,15 @@ class _Flat(Pattern):
     def __init__(self, parts: Parts) -> None:
         self.parts = parts
         self.needs = frozenset().union(*(part.needs for part, _ in parts))
+        self.among = [
+            part.roots for part, _ in parts if part.roots and not part.roots & _ARITHMETIC
+        ]
+
+    def may_end_in(self, node: ir.Node, facts: Facts) -> bool:
+        if kind(node) not in (self.roots or ()):
+            return False
+        found = kinds_behind(node, self.roots or ()) if self.among else set()
+        return not any(map(found.isdisjoint, self.among))
 
     def _pair(self, parts: Parts, spelling: Spelling, binding: Binding) -> Iterator[Binding]:
         if len(spelling.parts) != len(parts):
@@ -257,6 +283,21 @@ class _Product(_Flat):
                 extended = binding.including(spelling.nodes, spelling.rank)
                 extended = self.coefficient.compare(spelling.coefficient, dtype, extended)
                 yield from self._pair(self.factors, spelling, extended)
+
+
+def _agree(have: object, want: object) -> bool:
+    """A float attribute is held in fp32, and may be as far from its formula as a constant."""
+    if isinstance(have, float) and isinstance(want, int | float):
+        return math.isclose(have, want, rel_tol=_tolerance(want, Type.FLOAT))
+    if isinstance(have, tuple) and isinstance(want, tuple) and len(have) == len(want):
+        return all(map(_agree, have, want))
+    return have == want
+
+
+def _tolerance(wanted: float, dtype: Type | None) -> float:
+    """A number that every type holds exactly has no excuse for being near."""
+    exact = float(wanted * 256).is_integer()
+    return 1e-15 if exact else _TOLERANCE.get(dtype or Type.DOUBLE, 1e-15)
 
 
 def _match_all(

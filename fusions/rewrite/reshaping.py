@@ -26,16 +26,16 @@ def reshape(m: Match, value: ir.Value, shape: Sequence[Dim]) -> ir.Value:
 def plain_reshape(m: Match, value: ir.Value, shape: Shape) -> ir.Value:
     source = m.shape(value)
     if (target := constant_target(m, source, shape)) is not None:
-        return m.op.Reshape(value, target)
+        return m.vouch(m.op.Reshape(value, target), shape)
     copying = _copying(source, shape)
     # A computed 0 copies the source's length, which is right only if that is 0 too.
     if all(
         m.sizes.positive(dim) or (axis < len(source) and vanishes_with(source[axis], dim))
         for axis, dim in enumerate(shape)
     ):
-        return m.op.Reshape(value, sizes(m, copying))
-    m.require(m.workspace.opset >= 14, "a length may be 0, which Reshape takes only from opset 14")
-    return m.op.Reshape(value, sizes(m, shape), allowzero=1)
+        return m.vouch(m.op.Reshape(value, sizes(m, copying)), shape)
+    m.require(m.opset >= 14, "a length may be 0, which Reshape takes only from opset 14")
+    return m.vouch(m.op.Reshape(value, sizes(m, shape), allowzero=1), shape)
 
 
 def constant_target(m: Match, source: Shape, shape: Shape) -> list[int] | None:
@@ -68,9 +68,7 @@ def expand(m: Match, value: ir.Value, shape: Sequence[Dim]) -> ir.Value:
     if m.shape(value) == shape:
         return value
     target = [1 if have == want else want for have, want in zip(m.shape(value), shape)]
-    expanded = m.op.Expand(value, sizes(m, target))
-    m.facts[expanded] = m.fact(expanded)._replace(shape=shape)
-    return expanded
+    return m.vouch(m.op.Expand(value, sizes(m, target)), shape)
 
 
 def _copying(source: Shape, shape: Shape) -> Shape:

@@ -1,7 +1,7 @@
 """The ways in which a value can be read as a flat sum or a flat product."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -18,6 +18,17 @@ class Spelling(NamedTuple):
     coefficient: float = 1.0
     rank: int = 0
     """The highest rank among the constants that went into the coefficient and the powers."""
+
+
+def kinds_behind(node: ir.Node, through: Collection[str], depth: int = _DEPTH) -> set[str]:
+    """Return the operators that give the parts of a sum or a product, in any of its readings."""
+    found = set()
+    for value in node.inputs:
+        if value is not None and (source := value.producer()) is not None:
+            found.add(kind(source))
+            if depth and kind(source) in through:
+                found |= kinds_behind(source, through, depth - 1)
+    return found
 
 
 def sums(value: ir.Value, most: int, sign: float = 1) -> Iterator[Spelling]:

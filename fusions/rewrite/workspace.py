@@ -1,21 +1,27 @@
-"""A model under rewriting, with everything that is kept current about it."""
+"""A model under rewriting, with everything that is kept current about it.
 
+Only the engine sees it. A pass gets a `Match` or an `Editor`.
+"""
+
+import dataclasses
+import functools
+import heapq
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
 
 import onnx_ir as ir
 
 from fusions import weights
+from fusions.analysis.assumptions import Assumptions
 from fusions.analysis.facts import Facts
-from fusions.analysis.operators import QUANTIZERS, RANDOM
+from fusions.analysis.meetings import of_axes_that_meet
 from fusions.analysis.schemas import signature_of
+from fusions.analysis.sizes import LONGEST
 from fusions.graph import (
     detach,
     drop_unread_initializers,
-    graphs,
-    initializer,
+    is_check,
     is_used,
     kind,
     subgraphs,
@@ -23,76 +29,101 @@ from fusions.graph import (
     walk,
     with_contents,
 )
-from fusions.providers.placement import Placement, pin
+from fusions.providers.exposure import Exposure
+from fusions.providers.placement import Placement
 from fusions.providers.target import Target
-from fusions.rewrite.carriers import Carriers
 from fusions.rewrite.journal import Journal
 from fusions.rewrite.names import Names
-from fusions.rewrite.patterns import COMMUTATIVE
+from fusions.rewrite.witnesses import Witnesses
 
 Position = tuple[int, ...]
 """Sorts as the nodes run. There is always room for another before any position."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Liberties:
+    """What the rewrites of one run may do."""
+
+    checks: bool = False
+    """Whether the result may carry checks, and so rest on what cannot be proven."""
+    dim_names: bool = True
+    growth: bool = True
+    """Whether constants may grow for no stated gain."""
+    uncopied: frozenset[str] | None = frozenset()
+    """The weights that must not get a changed copy beside them. None for all."""
+
+
 class Workspace:
-    def __init__(self, model: ir.Model, target: Target, journal: Journal) -> None:
-        self.model, self.target, self.journal = model, target, journal
-        self.memo: dict[Hashable, Any] = {}
-        """For what a pass wants to keep from one match to the next."""
+    def __init__(
+        self, model: ir.Model, target: Target, journal: Journal, liberties: Liberties
+    ) -> None:
+        self.model, self.target, self.journal, self.liberties = model, target, journal, liberties
         self.is_current = False
-        self.round = 0
-        """How many drivers have started. It tells a pass when what it has kept is out of date."""
+        self._facts: Facts | None = None
 
     def refresh(self) -> None:
         """Analyse the model, unless it has only been changed through this workspace."""
         if self.is_current:
             return
         self.is_current = True
-        self.facts: Facts = Facts(self.model, getattr(self, "facts", None))
+        self.facts = self._facts = self._analysed()
         self.placement = Placement(self.target, self.facts)
+        self.exposure = Exposure(self.placement)
         self.names = Names(self.model)
         self.positions: dict[ir.Node, Position] = {}
-        self.kinds: set[str] = set()
-        """Every operator that the model has, and some that it no longer has."""
-        self.computed: dict[Hashable, ir.Node] = {}
-        """A node for each `computation` that has been seen."""
-        self.twins: dict[ir.Node, ir.Node] = {}
-        """For a node that repeats an earlier one, that one."""
+        self.kinds = Counter[str]()
+        self.lookups: dict[Hashable, ir.Value] = {}
+        """Values of the model by what they hold, so that nothing has to be built to find them."""
         self._holders: dict[ir.Graph, ir.Node] = {}
         self._removed: dict[ir.Graph, list[ir.Node]] = defaultdict(list)
         self._serial = itertools.count()
-        self._constants: dict[Hashable, ir.Value] = {}
         self._output_slots: dict[ir.Value, list[int]] = defaultdict(list)
+        vars(self).pop("witnesses", None)
         for index, node in enumerate(walk(self.model.graph)):
             self.positions[node] = (index,)
-            self.kinds.add(kind(node))
-            self._holders.update(dict.fromkeys(subgraphs(node), node))
-        for graph in graphs(self.model.graph):
+            self.kinds[kind(node)] += 1
+            for inner in subgraphs(node):
+                self._holders[inner] = node
+        for graph in self.graphs():
             for index, value in enumerate(graph.outputs):
                 self._output_slots[value].append(index)
             for value in graph.initializers.values():
                 if value.const_value is not None and not value.is_graph_input():
-                    self._constants.setdefault((graph, weights.identity(value.const_value)), value)
-        self.index_carriers()
+                    self.lookups.setdefault((graph, weights.identity(value.const_value)), value)
 
-    def index_carriers(self) -> None:
-        self.carriers = Carriers(self.facts, self.is_alive)
-        for node in sorted(self.positions, key=self.positions.__getitem__):
-            self.carriers.add(node)
+    def _analysed(self) -> Facts:
+        if self._facts is not None:
+            return Facts(self.model, self._facts.assumptions, self._facts)
+        main = self.target.main
+        longest = (self.liberties.checks and main and main.limits.longest_axis) or LONGEST
+        if not (self.liberties.checks and self.liberties.dim_names):
+            return Facts(self.model, Assumptions(longest_axis=longest))
+        facts = Facts(self.model, Assumptions.by_name(self.model, longest))
+        needed = of_axes_that_meet(facts)
+        return (
+            facts if needed.leaders() == facts.assumptions.leaders() else Facts(self.model, needed)
+        )
+
+    @functools.cached_property
+    def witnesses(self) -> Witnesses:
+        found = Witnesses(self.facts, self.is_alive)
+        for node in self.nodes():
+            found.add(node)
+        return found
 
     @property
     def opset(self) -> int:
         return self.model.opset_imports.get("", 0)
 
-    def owner(self, node: ir.Node) -> str | None:
-        self.refresh()
-        return self.placement.owner(node)
+    def graphs(self) -> list[ir.Graph]:
+        inner = (graph for graph, node in self._holders.items() if self.is_alive(node))
+        return [self.model.graph, *inner]
+
+    def nodes(self) -> list[ir.Node]:
+        return sorted(self.positions, key=self.positions.__getitem__)
 
     def is_alive(self, node: ir.Node) -> bool:
         return node in self.positions
-
-    def holder(self, graph: ir.Graph | None) -> ir.Node | None:
-        return None if graph is None else self._holders.get(graph)
 
     def enclosing(self, node: ir.Node, graph: ir.Graph) -> ir.Node:
         """Return `node`, or the node of `graph` in whose subgraphs it lies."""
@@ -106,50 +137,11 @@ class Workspace:
             return True
         return self.is_alive(source) and self.positions[source] < self.positions[node]
 
-    def computation(self, node: ir.Node, graph: ir.Graph | None) -> Hashable | None:
-        """Return a key that nodes share only if one can stand for the other."""
-        # The runtime wants a quantizer of its own for each reader, and would copy them again.
-        if node.op_type in RANDOM or node.op_type in QUANTIZERS:
-            return None
-        if signature_of(node, self.model) is None or node.domain or subgraphs(node):
-            return None
-        settings = frozenset(
-            (
-                name,
-                weights.identity(a.value) if a.type is ir.AttributeType.TENSOR else repr(a.value),
-            )
-            for name, a in node.attributes.data.items()
-        )
-        inputs = frozenset(node.inputs) if node.op_type in COMMUTATIVE else node.inputs
-        present = tuple(value.name != "" for value in node.outputs)
-        return graph, node.op_type, inputs, settings, present, pin(node)
-
-    def note_computation(self, node: ir.Node) -> ir.Node | None:
-        """Record what a node computes. Return a later node that turns out to repeat it."""
-        self.twins.pop(node, None)
-        key = self.computation(node, node.graph)
-        other = None if key is None else self.computed.setdefault(key, node)
-        if other is None or other is node:
-            return None
-        if self.precedes(other.outputs[0], node):
-            self.twins[node] = other
-            return None
-        self.computed[key] = node
-        return other
-
-    def constant(self, tensor: weights.Tensor, graph: ir.Graph, stem: str) -> ir.Value:
-        """Return an initializer that holds `tensor` and can be read in `graph`.
-
-        Weights go to the main graph, where the branches of a merged model share them.
-        """
-        home = self.model.graph if isinstance(tensor, weights.Streamed) else graph
-        key = home, weights.identity(tensor)
-        value = self._constants.get(key)
-        if value is None or not value.is_initializer():
-            tensor.name = self.names.value(stem)
-            value = self._constants[key] = initializer(tensor.name, tensor)
-            home.register_initializer(value)
-        return value
+    def readers(self, value: ir.Value) -> list[ir.Node]:
+        found = [reader for reader, _ in uses(value) if reader in self.positions]
+        if value.is_graph_output() and value.graph in self._holders:
+            found.append(self._holders[value.graph])
+        return found
 
     def insert(self, nodes: Sequence[ir.Node], before: ir.Node) -> None:
         assert before.graph is not None
@@ -157,8 +149,14 @@ class Workspace:
         *head, last = self.positions[before]
         for node in nodes:
             self.positions[node] = (*head, last - 1, next(self._serial))
-            self.kinds.add(kind(node))
+            self.kinds[kind(node)] += 1
             self.model.opset_imports.setdefault(node.domain, 1)
+            self._witness(node)
+
+    def append(self, node: ir.Node, graph: ir.Graph) -> None:
+        self.positions[node] = (*self.positions[graph[-1]], next(self._serial))
+        self.kinds[kind(node)] += 1
+        graph.append(node)
 
     def replace(self, old: ir.Value, new: ir.Value, *, rename: bool) -> None:
         """Make all that reads `old` read `new`. With `rename`, `new` also takes its identity."""
@@ -174,33 +172,63 @@ class Workspace:
             if old.type is not None or new.is_graph_output():
                 new.type, new.shape = old.type, old.shape
             new.doc_string = old.doc_string
-            new.metadata_props.update(old.metadata_props)
-            new.meta.update(old.meta)
+            if old._metadata_props or old._metadata:  # Asking for either would make a dictionary.
+                new.metadata_props.update(old.metadata_props)
+                new.meta.update(old.meta)
+
+    def infer_again(self, nodes: Iterable[ir.Node]) -> list[ir.Node]:
+        """Bring the facts of these nodes, and of all that follow from them, up to date.
+
+        Return the nodes that have learned something about an operand.
+        """
+        seen = dict.fromkeys(node for node in nodes if self.is_alive(node))
+        pending = sorted((self.positions[node], node) for node in seen)
+        while pending:
+            node = heapq.heappop(pending)[1]
+            for value, fact in zip(node.outputs, self.facts.infer(node)):
+                if self.facts.refine(value, fact):
+                    self.placement.forget(node)
+                    self._witness(node)
+                    for reader in (each for each in self.readers(value) if each not in seen):
+                        seen[reader] = None
+                        heapq.heappush(pending, (self.positions[reader], reader))
+        return list(seen)
 
     def remove_if_dead(self, nodes: Iterable[ir.Node]) -> list[ir.Value]:
-        """Remove what nothing reads, and what only that read. Return values that lost a reader.
-
-        An operator that we do not know stays: it may do more than compute its outputs.
-        """
+        """Remove what nothing reads, and what only that read. Return values that lost a reader."""
         pending, lightened = list(nodes), []
         while pending:
             node = pending.pop()
-            if not self.is_alive(node) or any(map(is_used, node.outputs)):
-                continue
-            if signature_of(node, self.model) is None or node.graph is None:
-                continue
-            self._removed[node.graph].append(node)
-            for each in with_contents(node):
-                self.positions.pop(each, None)
-            read = detach(node)
-            lightened += read
-            pending += filter(None, (value.producer() for value in read))
+            if self.is_alive(node) and self.is_dead(node):
+                read = self.remove(node)
+                lightened += read
+                pending += filter(None, (value.producer() for value in read))
         return lightened
+
+    def is_dead(self, node: ir.Node) -> bool:
+        """A check stays, and so does an unknown operator: it may do more than compute."""
+        if any(map(is_used, node.outputs)) or is_check(node):
+            return False
+        return signature_of(node, self.model) is not None
+
+    def remove(self, node: ir.Node) -> list[ir.Value]:
+        assert node.graph is not None
+        self._removed[node.graph].append(node)
+        for each in with_contents(node):
+            if self.positions.pop(each, None) is not None:
+                self.kinds[kind(each)] -= 1
+            self.placement.forget(each)
+            self.facts.forget(each.outputs)
+        return detach(node)
 
     def sweep_up(self) -> None:
         """Take removed nodes and unread initializers out of their graphs."""
         for graph, nodes in self._removed.items():
             graph.remove(nodes)
         self._removed.clear()
-        for graph in graphs(self.model.graph):
+        for graph in self.graphs():
             drop_unread_initializers(graph)
+
+    def _witness(self, node: ir.Node) -> None:
+        if "witnesses" in vars(self):
+            self.witnesses.add(node)

@@ -2,33 +2,15 @@
 
 import time
 import timeit
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
-
 from fusions.errors import RunError
 from fusions.providers.names import WEBGPU
-from fusions.runtime.feeds import Sizes
 from fusions.runtime.runner import TIMED_RUNS, Feed, Setup, Timing
 from fusions.runtime.session import Bound, open_session
-
-
-def caches(model: ir.Model) -> list[str]:
-    """Name the key and value caches, which an application would keep on the device."""
-    interface = (*model.graph.inputs, *model.graph.outputs)
-    return [
-        value.name
-        for value in interface
-        if value.name and value.name.startswith(("past", "present")) and len(value.shape or ()) == 4
-    ]
-
-
-def usual_sizes(model: ir.Model, named: Mapping[str, int]) -> Sizes:
-    decodes = not {value.name for value in model.graph.inputs}.isdisjoint(caches(model))
-    return Sizes(tokens=1 if decodes else 128, past=64, padded=False, named=named)
 
 
 def race(
@@ -72,7 +54,9 @@ class _Entrant:
 
     def take_turn(self) -> None:
         self._run()  # Untimed: the model before may have left the GPU idle, or threads spinning.
-        self._laps += [1000 * each for each in timeit.repeat(self._run, number=1, repeat=TIMED_RUNS)]
+        self._laps += [
+            1000 * each for each in timeit.repeat(self._run, number=1, repeat=TIMED_RUNS)
+        ]
 
     def outcome(self) -> Timing | RunError:
         return self._failure or Timing.of(self._first, self._laps)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from fusions.analysis.assumptions import dim_name
 from fusions.analysis.operators import VIEWS
 from fusions.errors import ModelError, RunError
 from fusions.fixed_sizes import length_of
@@ -26,12 +27,29 @@ class Sizes:
     padded: bool = True
     named: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """Lengths by the name of their dimension, which win over all of the above."""
+    positive: bool = False
+    """Whether floats lie between 0.5 and 1, for a model that takes their root or logarithm."""
 
 
 USUAL = (Sizes(1, 1, 6, 64), Sizes(2, 8, 0, 32), Sizes(3, 40, 6, 96), Sizes(2, 1, 40, 224))
 """They include an empty cache, new tokens on top of a cache, and more than 32 tokens."""
 UNUSUAL = (Sizes(1, 8, 8, 224), Sizes(2, 4000, 0, 256), Sizes(2, 2, 2, 2), Sizes(1, 1, 1, 1))
 """Tried if the model takes none of the usual ones."""
+
+
+def caches(model: ir.Model) -> list[str]:
+    """Name the key and value caches, which an application would keep on the device."""
+    interface = (*model.graph.inputs, *model.graph.outputs)
+    return [
+        value.name
+        for value in interface
+        if value.name and value.name.startswith(("past", "present")) and len(value.shape or ()) == 4
+    ]
+
+
+def timed_sizes(model: ir.Model, named: Mapping[str, int]) -> Sizes:
+    decodes = not {value.name for value in model.graph.inputs}.isdisjoint(caches(model))
+    return Sizes(tokens=1 if decodes else 128, past=64, padded=False, named=named)
 
 
 def read_feed(path: Path) -> Feed:
@@ -50,11 +68,16 @@ def make_feed(model: ir.Model, sizes: Sizes, seed: int = 0) -> Feed:
 
 
 def _lengths(inputs: list[ir.Value], sizes: Sizes) -> dict[str, int]:
+    """Give each name one length. A name that is a formula of others is worked out later."""
     lengths = dict(sizes.named)
+    names = (dim_name(dim) for value in inputs for dim in value.shape or ())
+    plain = dict.fromkeys((name for name in names if name and name.isidentifier()), 1)
     for value in inputs:
         for axis, dim in enumerate(value.shape or ()):
-            if not isinstance(dim, int) and dim.value and dim.value.isidentifier():
-                lengths.setdefault(dim.value, _guess(value, axis, dim.value.lower(), sizes))
+            if (name := dim_name(dim)) and (
+                name in plain or not isinstance(length_of(dim, plain), int)
+            ):
+                lengths.setdefault(name, _guess(value, axis, name.lower(), sizes))
     return lengths
 
 
@@ -108,7 +131,8 @@ def _content(
     elif dtype == Type.BOOL:
         content = rng.random(shape) < 0.5 if np.prod(shape) > 1 else np.full(shape, sizes.past > 0)
     elif dtype.is_floating_point():
-        content = rng.standard_normal(shape) if np.prod(shape) > 4 else rng.uniform(0.5, 1, shape)
+        signed = np.prod(shape) > 4 and not sizes.positive
+        content = rng.standard_normal(shape) if signed else rng.uniform(0.5, 1, shape)
     else:
         content = _integers(value, name, shape, sizes, rng)
     return np.asarray(content).astype(dtype.numpy())

@@ -46,7 +46,9 @@ def web_version_of_transformers(version: str) -> str:
 
 def web_package_near(*folders: Path) -> Path:
     """Find onnxruntime-web as Node would, from each folder in turn."""
-    for folder in (above for each in folders for above in (each.resolve(), *each.resolve().parents)):
+    for folder in (
+        above for each in folders for above in (each.resolve(), *each.resolve().parents)
+    ):
         modules = folder / "node_modules"
         for package in (modules / TRANSFORMERS / "node_modules" / WEB, modules / WEB):
             if (package / "dist").is_dir():

@@ -70,6 +70,16 @@ class Runner(contextlib.ExitStack, abc.ABC):
     def run(self, model: Path | bytes, setup: Setup, feeds: Sequence[Feed]) -> list[Outcome]:
         """Run each feed through one session. Raise `RunError` if the model does not load."""
 
+    def outcomes(self, model: Path | bytes, setup: Setup, feeds: Sequence[Feed]) -> list[Outcome]:
+        """Like `run`, but a model that does not load fails on every feed."""
+        try:
+            return self.run(model, setup, feeds)
+        except RunError as error:
+            return [error] * len(feeds)
+
+    def announce(self, outcome: str) -> None:
+        """Tell a user who is watching somewhere else than the terminal."""
+
     @abc.abstractmethod
     def race(
         self,

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 
 from fusions.errors import RunError
+from fusions.installed import onnxruntime
 from fusions.providers.names import WEBGPU, short
 from fusions.runtime.runner import Feed, Outcome, Setup
 
@@ -23,15 +23,14 @@ def webgpu_device() -> Any:
             "the WebGPU provider is not installed; `pip install onnxruntime-ep-webgpu` adds it, "
             "and --browser needs none"
         )
-    if not hasattr(onnxruntime, "register_execution_provider_library"):
-        raise RunError(
-            f"onnxruntime {onnxruntime.__version__} cannot load the WebGPU provider; use --browser"
-        )
+    if not hasattr(onnxruntime(), "register_execution_provider_library"):
+        version = onnxruntime().__version__
+        raise RunError(f"onnxruntime {version} cannot load the WebGPU provider; use --browser")
     import onnxruntime_ep_webgpu
 
     library = onnxruntime_ep_webgpu.get_library_path()
-    onnxruntime.register_execution_provider_library("webgpu", library)
-    for device in onnxruntime.get_ep_devices():
+    onnxruntime().register_execution_provider_library("webgpu", library)
+    for device in onnxruntime().get_ep_devices():
         if device.ep_name == WEBGPU:
             return device
     raise RunError("no WebGPU adapter was found")
@@ -40,23 +39,23 @@ def webgpu_device() -> Any:
 def check_available(provider: str) -> None:
     if provider == WEBGPU:
         webgpu_device()
-    elif provider not in onnxruntime.get_available_providers():
+    elif provider not in onnxruntime().get_available_providers():
         raise RunError(f"{provider} is not available in the installed onnxruntime")
 
 
 def describe(provider: str) -> str:
     check_available(provider)
-    where = f"onnxruntime {onnxruntime.__version__}"
+    where = f"onnxruntime {onnxruntime().__version__}"
     if provider == WEBGPU:
         where += f", plugin {metadata.version('onnxruntime-ep-webgpu')}"
     return f"{short(provider)} ({where})"
 
 
 def session_options(setup: Setup) -> Any:
-    options = onnxruntime.SessionOptions()
+    options = onnxruntime().SessionOptions()
     options.log_severity_level = 4
     if not setup.optimize:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.graph_optimization_level = onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL
     # Under capture the runtime decides for itself which nodes may stay on the CPU.
     if not setup.cpu_fallback and not setup.graph_capture:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
@@ -73,7 +72,7 @@ def open_session(model: Path | bytes, setup: Setup, options: Any = None) -> Any:
     if setup.provider == WEBGPU:
         options.add_provider_for_devices([webgpu_device()], setup.webgpu_options)
         providers = None
-    return onnxruntime.InferenceSession(
+    return onnxruntime().InferenceSession(
         model,
         options,
         providers,
@@ -114,8 +113,8 @@ class Bound:
         self._session.run_with_iobinding(self._binding)
         results = [np.empty_like(like) for _, like in self._outputs]
         if results:
-            hosts = [onnxruntime.OrtValue.ortvalue_from_numpy(each) for each in results]
-            onnxruntime.copy_tensors([value for value, _ in self._outputs], hosts)
+            hosts = [onnxruntime().OrtValue.ortvalue_from_numpy(each) for each in results]
+            onnxruntime().copy_tensors([value for value, _ in self._outputs], hosts)
         return results
 
     def _on_device(self, like: Any) -> Any:
@@ -123,8 +122,8 @@ class Bound:
 
     def _upload(self, feed: Feed, names: Collection[str]) -> None:
         if names := [name for name in names if feed[name].size]:
-            hosts = [onnxruntime.OrtValue.ortvalue_from_numpy(feed[name]) for name in names]
-            onnxruntime.copy_tensors(hosts, [self._inputs[name] for name in names])
+            hosts = [onnxruntime().OrtValue.ortvalue_from_numpy(feed[name]) for name in names]
+            onnxruntime().copy_tensors(hosts, [self._inputs[name] for name in names])
 
 
 def run(model: Path | bytes, setup: Setup, feeds: Sequence[Feed]) -> list[Outcome]:

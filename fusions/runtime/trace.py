@@ -10,7 +10,8 @@ import onnx
 
 from fusions.providers.names import CPU
 from fusions.runtime.child import Child
-from fusions.runtime.session import Feed, Setup, open_session, session_options
+from fusions.runtime.runner import Feed, Setup
+from fusions.runtime.session import open_session, session_options
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,33 +5,32 @@ import dataclasses
 import functools
 import math
 import os
-import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from fusions import files, interop
-from fusions.analysis.operators import RANDOM
 from fusions.errors import RunError
+from fusions.files.folder import counterparts
 from fusions.files.text import text_format_of
-from fusions.graph import Type, bodies, operand, walk
 from fusions.interop import ModelLike
-from fusions.providers.names import CPU, JS, short
+from fusions.providers.names import CPU
 from fusions.providers.target import Target
-from fusions.runtime import session
-from fusions.runtime.child import Child
-from fusions.runtime.compare import TOLERANCES, difference
-from fusions.runtime.feeds import UNUSUAL, USUAL, make_feed
-from fusions.runtime.session import Feed, Setup
+from fusions.runtime.compare import difference
+from fusions.runtime.locate import Culprit, Locator
+from fusions.runtime.places import Invite, Place, Wishes, has_runtime, local
+from fusions.runtime.precision import precisions
+from fusions.runtime.reference import Feeds, Reference
+from fusions.runtime.runner import Feed, Outcome, Setup
 
-Feeds = Sequence[Mapping[str, Any]]
-
-_NOISE_MARGIN, _NOISIEST = 3, 0.1
-_QUANTIZES = re.compile("Quant|NBits")
+_NOISE_MARGIN = 3
+"""How many times the original's own error on the provider the other model may have."""
+_NOISIEST, _NOISIEST_QUANTIZED = 5, 0.3
+"""Beyond this many times its tolerance, or this error if it is quantized, an original is wrong."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,9 +39,19 @@ class Verdict:
     summary: str
     error: float = 0.0
     """The largest relative error in any output."""
+    culprit: Culprit | None = None
+    """The first node of the original that the provider gets wrong, if there is one."""
 
     def __bool__(self) -> bool:
         return self.same
+
+
+class BothWrong(RunError):
+    """The provider gets the original wrong too, on every input."""
+
+    def __init__(self, message: str, culprit: Culprit | None) -> None:
+        super().__init__(message)
+        self.culprit = culprit
 
 
 def verify(
@@ -52,27 +61,45 @@ def verify(
     *,
     feeds: Feeds | None = None,
     tolerance: float | None = None,
+    runtime: str | Sequence[str] = (),
+    browser: bool | Invite = False,
     enable_int64: bool = False,
     graph_capture: bool = False,
 ) -> Verdict:
-    """Compare `other` on a provider with `original` on the CPU.
+    """Compare `other` on a provider with `original` on the CPU. Both may be folders.
 
-    Inputs are made up unless `feeds` gives them. Raise `RunError` if the original cannot be run.
+    Inputs are made up unless `feeds` gives them. With `browser`, the provider is that of
+    onnxruntime-web in the installed Chrome; given a function, in whatever browser opens the
+    address that it is called with. Raise `RunError` if nothing could be compared.
     """
-    target = Target.create(ep, enable_int64=enable_int64, graph_capture=graph_capture)
-    with Verifier(original, other, target, feeds, tolerance) as verifier:
-        return verifier.compare(other)
-
-
-def setup_for(target: Target) -> Setup:
-    """JSEP exists only in a browser, so its models are run on the CPU provider."""
-    provider = CPU if target.provider in (None, JS) else target.provider
-    return Setup(
-        provider or CPU,
-        enable_int64=target.enable_int64,
-        graph_capture=target.graph_capture,
-        cpu_fallback=target.cpu_fallback or provider == CPU,
+    ep = ep or ("webgpu" if browser else None)
+    target = Target.create(
+        ep, runtime=runtime, enable_int64=enable_int64, graph_capture=graph_capture
     )
+    pairs = {"": (original, other)}
+    if interop.is_folder(original):
+        pairs = {
+            f"{name}: ": pair for name, pair in counterparts(Path(original), Path(other)).items()
+        }
+    verdicts: dict[str, list[Verdict]] = {title: [] for title in pairs}
+    for place in Wishes(target, browser, interop.folders_of(original, other)).places():
+        for title, (first, second) in pairs.items():
+            with Verifier(first, second, place, feeds, tolerance) as verifier:
+                verdicts[title].append(verifier.compare(second))
+        place.runner.announce(_joined(verdicts).summary)
+    return _joined(verdicts)
+
+
+def _joined(verdicts: dict[str, list[Verdict]]) -> Verdict:
+    every = [each for found in verdicts.values() for each in found]
+    summary = "\n".join(title + each.summary for title in verdicts for each in verdicts[title])
+    culprit = next(filter(None, (each.culprit for each in every)), None)
+    return Verdict(all(every), summary, max(each.error for each in every), culprit)
+
+
+class _Difference(NamedTuple):
+    error: float
+    fault: str | None
 
 
 class Verifier(contextlib.ExitStack):
@@ -82,57 +109,122 @@ class Verifier(contextlib.ExitStack):
         self,
         original: ModelLike,
         like: ModelLike,
-        target: Target,
+        place: Place,
         feeds: Feeds | None = None,
         tolerance: float | None = None,
     ) -> None:
         super().__init__()
         with contextlib.ExitStack() as stack:
-            self._child = stack.enter_context(Child())
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            self._setup, self._original = setup_for(target), self._as_file(original, "original")
+            self._runner, self._setup = place
+            self._where = self._runner.describe(self._setup)
+            self._lenient = dataclasses.replace(self._setup, cpu_fallback=True, graph_capture=False)
+            self._original = self._as_file(original, "original")
             model = files.load(self._original)
             _narrow_inputs(model, interop.to_ir(like))
-            self._tolerance = tolerance or _coarsest_tolerance(model)
-            self._is_quantized = any(_QUANTIZES.search(n.op_type) for n in walk(model.graph))
-            self._feeds, self._wanted = self._run_original(model, feeds)
-            self._random = self._random_outputs(model)
+            self._precisions, self._tolerance = precisions(model), tolerance
+            cpu = stack.enter_context(local()) if has_runtime() else self._runner
+            unfused = [
+                Place(cpu, Setup(optimize=False)),
+                Place(self._runner, Setup(self._setup.provider, False)),
+            ]
+            self._reference = Reference(self._original, model, feeds, unfused)
             self.push(stack.pop_all())
 
     def compare(self, other: ModelLike, *, unfinished: bool = False) -> Verdict:
         """`unfinished` marks a model that may still need the CPU, whatever the target says."""
-        setup = self._setup
-        if unfinished:
-            setup = dataclasses.replace(setup, cpu_fallback=True, graph_capture=False)
-        where = short(setup.provider)
-        self._child(session.check_available, setup.provider)
+        feeds, setup = self._reference.feeds, self._lenient if unfinished else self._setup
         try:
-            outcomes = self._child(session.run, self._as_file(other, "other"), setup, self._feeds)
+            outcomes = self._runner.run(self._as_file(other, "other"), setup, feeds)
         except RunError as failure:
-            return Verdict(False, f"The second model does not load on {where}: {failure}.")
-        judged = [self._judge(*pair, self._tolerance) for pair in zip(self._wanted, outcomes)]
-        in_doubt = any(0 < error < math.inf and fault for error, fault in judged)
-        noises = self._noises if in_doubt else [0.0] * len(judged)
-        most = _NOISIEST if self._is_quantized else self._tolerance or TOLERANCES["float32"]
-        usable = [index for index, each in enumerate(noises) if each <= most]
-        if not usable:
-            itself = f"the original itself is off by {min(noises):.2g}"
-            raise RunError(f"nothing was verified: run on {where}, {itself}")
-        noise = max(noises[index] for index in usable) if self._is_quantized else 0
-        for feed, (error, fault) in ((self._feeds[index], judged[index]) for index in usable):
-            if fault and not 0 < error <= _NOISE_MARGIN * noise:
-                shapes = (f"{name}{list(np.shape(feed[name]))}" for name in list(feed)[:4])
-                return Verdict(False, f"On {where}, with {', '.join(shapes)}, {fault}.", error)
-        worst = max(judged[index][0] for index in usable)
-        summary = f"Verified on {where} with {len(usable)} sets of inputs"
+            return Verdict(False, f"The second model does not load on {self._where}: {failure}.")
+        judged = [self._judge(index, outcome) for index, outcome in enumerate(outcomes)]
+        if any(each.fault for each in judged):
+            judged = [self._judge(i, outcome, self._own[i]) for i, outcome in enumerate(outcomes)]
+        # Where both are wrong, the provider is at fault and the models may well be the same.
+        usable = [i for i, each in enumerate(judged) if not (each.fault and self._fault_of(i))]
+        for index in (index for index in usable if judged[index].fault):
+            shapes = (f"{name}{list(np.shape(each))}" for name, each in [*feeds[index].items()][:4])
+            error, fault = judged[index]
+            return Verdict(False, f"On {self._where}, with {', '.join(shapes)}, {fault}.", error)
+        if unfinished:
+            return Verdict(True, "")
+        remark, culprit = self._remark_on_original()
+        if not any(self._reference.says_something(index) for index in usable):
+            raise BothWrong(
+                f"nothing was verified: both are wrong on {self._where}.{remark}", culprit
+            )
+        worst = max(judged[index].error for index in usable)
+        return Verdict(True, self._summary(len(usable), worst) + remark, worst, culprit)
+
+    def _summary(self, count: int, worst: float) -> str:
+        reference = self._reference
+        summary = f"Verified on {self._where} with {count} sets of inputs"
         summary += f"; the largest relative error is {worst:.1e}."
-        if noise:
-            summary += f" The original itself is off by {noise:.1e} there."
-        if unusable := len(judged) - len(usable):
-            summary += f" Not compared: {unusable} more, on which the original is wrong there."
-        if self._random:
-            summary += f" Random outputs were not compared: {', '.join(sorted(self._random))}."
-        return Verdict(True, summary, worst)
+        if unusable := len(reference.feeds) - count:
+            summary += f" Not compared: {unusable} more, on which both are wrong there."
+        if reference.random:
+            summary += f" Random outputs were not compared: {', '.join(sorted(reference.random))}."
+        if reference.void:
+            summary += f" Always empty or not finite: {', '.join(reference.void)}."
+        return summary
+
+    def _remark_on_original(self) -> tuple[str, Culprit | None]:
+        feeds = self._reference.feeds if self._setup.provider != CPU else []
+        index = next((index for index in range(len(feeds)) if self._fault_of(index)), None)
+        if index is None:
+            return "", None
+        remark = f" The original is itself wrong there: {self._fault_of(index)}."
+        locator = Locator(
+            files.load(self._original), feeds[index], self._on_cpu, self._there, self._folder
+        )
+        if (culprit := locator.culprit()) is not None:
+            remark += f" The first node that goes wrong is {culprit.name!r} ({culprit.op})."
+        return remark, culprit
+
+    def _on_cpu(self, path: Path, feed: Feed) -> Outcome:
+        try:
+            return self._reference.run(path, [feed])[0]
+        except RunError as error:
+            return error
+
+    def _there(self, path: Path, feed: Feed) -> Outcome:
+        return self._runner.outcomes(path, self._lenient, [feed])[0]
+
+    @functools.cached_property
+    def _own(self) -> list[Outcome]:
+        """What the original gives when it is run as the other model is."""
+        return self._runner.outcomes(self._original, self._lenient, self._reference.feeds)
+
+    def _fault_of(self, index: int) -> str | None:
+        """Say how the original goes wrong on the provider, beyond what its rounding explains."""
+        own = self._own[index]
+        return (
+            f"it fails: {own}" if isinstance(own, RunError) else self._judge(index, own, own).fault
+        )
+
+    def _judge(self, index: int, got: Outcome, own: Outcome | None = None) -> _Difference:
+        wanted = self._reference.outputs[index]
+        if isinstance(got, RunError):
+            return _Difference(math.inf, f"the second model fails: {got}")
+        if list(wanted) != list(got):
+            return _Difference(math.inf, f"the outputs are {list(got)}, not {list(wanted)}")
+        worst = 0.0
+        for name in (name for name in wanted if name not in self._reference.random):
+            error, fault = difference(wanted[name], got[name], self._allowed(name, wanted, own))
+            if fault:
+                return _Difference(error, f"output {name!r} {fault}")
+            worst = max(worst, error)
+        return _Difference(worst, None)
+
+    def _allowed(self, name: str, wanted: Feed, own: Outcome | None) -> float:
+        """A deep or a quantized model magnifies rounding, and the original shows by how much."""
+        usual, is_quantized = self._precisions[name]
+        if self._tolerance is not None or own is None or isinstance(own, RunError):
+            return usual if self._tolerance is None else self._tolerance
+        noise = difference(wanted[name], own[name])[0]
+        is_noise = noise <= (_NOISIEST_QUANTIZED if is_quantized else _NOISIEST * usual)
+        return max(usual, _NOISE_MARGIN * noise) if is_noise else usual
 
     def _as_file(self, model: ModelLike, name: str) -> Path:
         """The runtime reads only binary files, and follows no links to data files."""
@@ -141,78 +233,6 @@ class Verifier(contextlib.ExitStack):
             return path
         files.save(interop.to_ir(model), self._folder / f"{name}.onnx")
         return self._folder / f"{name}.onnx"
-
-    def _run_original(self, model: ir.Model, given: Feeds | None) -> tuple[list[Feed], list[Feed]]:
-        failure = None
-        for sizes in (USUAL, UNUSUAL) if given is None else ((),):
-            feeds = [dict(each) for each in given or ()]
-            feeds += [make_feed(model, each, seed) for seed, each in enumerate(sizes)]
-            try:
-                outcomes = self._reference(feeds)
-            except RunError as error:
-                raise RunError(
-                    f"nothing was verified: the original does not load: {error}"
-                ) from error
-            good = [(f, o) for f, o in zip(feeds, outcomes) if not isinstance(o, RunError)]
-            failure = failure or next((o for o in outcomes if isinstance(o, RunError)), None)
-            if good and not (given and failure):
-                return [feed for feed, _ in good], [outputs for _, outputs in good]
-        hint = "" if given else " (inputs were made up; give your own with --inputs)"
-        raise RunError(f"nothing was verified: the original does not run{hint}: {failure}")
-
-    def _reference(self, feeds: list[Feed]) -> list[Feed | RunError]:
-        """Run the original on the CPU or, if it has operators that only the provider has, there."""
-        try:
-            return self._child(session.run, self._original, Setup(optimize=False), feeds)
-        except RunError:
-            if self._setup.provider == CPU:
-                raise
-            return self._child(
-                session.run, self._original, Setup(self._setup.provider, False), feeds
-            )
-
-    def _random_outputs(self, model: ir.Model) -> set[str]:
-        draws = (n for graph in bodies(model) for n in walk(graph) if n.op_type in RANDOM)
-        if not any(node.op_type != "Dropout" or operand(node, 2) for node in draws):
-            return set()
-        runs = self._reference(self._feeds * 2)[len(self._feeds) :]
-        random = {
-            name
-            for first, again in zip(self._wanted, runs)
-            for name in first
-            if isinstance(again, RunError) or difference(first[name], again[name], 1e-12)[1]
-        }
-        if random == self._wanted[0].keys():
-            raise RunError("nothing was verified: every output of the original is random")
-        return random
-
-    def _judge(
-        self, wanted: Feed, got: Feed | RunError, tolerance: float | None
-    ) -> tuple[float, str | None]:
-        if isinstance(got, RunError):
-            return 0.0, f"the second model fails: {got}"
-        if list(wanted) != list(got):
-            return 0.0, f"the outputs are {list(got)}, not {list(wanted)}"
-        worst = 0.0
-        for name in (name for name in wanted if name not in self._random):
-            error, fault = difference(wanted[name], got[name], tolerance)
-            if fault:
-                return error, f"output {name!r} {fault}"
-            worst = max(worst, error)
-        return worst, None
-
-    @functools.cached_property
-    def _noises(self) -> list[float]:
-        """For each feed, how far the original, run as the other is, is from its reference.
-
-        Rounding moves a quantized model by whole steps, however it is run.
-        """
-        setup = dataclasses.replace(self._setup, cpu_fallback=True, graph_capture=False)
-        try:
-            outcomes = self._child(session.run, self._original, setup, self._feeds)
-        except RunError:
-            return [0.0] * len(self._feeds)
-        return [self._judge(*pair, math.inf)[0] for pair in zip(self._wanted, outcomes)]
 
 
 def _narrow_inputs(model: ir.Model, other: ir.Model) -> None:
@@ -224,10 +244,3 @@ def _narrow_inputs(model: ir.Model, other: ir.Model) -> None:
             value.shape = ir.Shape(
                 [a if isinstance(a, int) else b for a, b in zip(fixed, value.shape)]
             )
-
-
-def _coarsest_tolerance(model: ir.Model) -> float | None:
-    """A model that computes in fp16 is only as exact as that, whatever its outputs' type."""
-    types: set[int | None] = {value.dtype for value in model.graph.initializers.values()}
-    types |= {n.attributes.get_int("to") for n in walk(model.graph) if n.op_type == "Cast"}
-    return TOLERANCES["float16"] if Type.FLOAT16 in types else None

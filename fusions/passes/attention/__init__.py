@@ -1,1 +1,1 @@
-"""Attention, reached in steps: the core first, then what surrounds it."""
+"""Attention is recognized into one internal operator, and gets its kernel last."""

@@ -1,7 +1,7 @@
 """Scaled dot-product attention, found by what its operands are.
 
 Nothing here looks at how heads are split or merged. The rule converts to and from the layout
-that the kernel wants, and `ViewMerging` cancels that against whatever the model does.
+of the internal operator, and `ViewMerging` cancels that against whatever the model does.
 """
 
 import onnx_ir as ir
@@ -11,21 +11,21 @@ from fusions.analysis.dims import Shape
 from fusions.analysis.operators import RESHAPES
 from fusions.analysis.views import layout_of, view_chain
 from fusions.graph import Type, kind, operands
-from fusions.passes.attention.kernel import Attention, avoids_flash, join_heads
+from fusions.passes.attention import kernels
+from fusions.passes.attention.heads import join_heads
+from fusions.passes.attention.operator import Attention
 from fusions.passes.attention.scores import Scores, Step, trace, unscaled
 from fusions.passes.attention.softmax import require_last_axis
-from fusions.rewrite import Match, Replacement, op, rule, var
+from fusions.rewrite import Match, Replacement, any_op, op, var
 from fusions.rewrite.reshaping import expand, reshape, swap_last_two, transpose, with_rank
 
-LONG = 384
-"""Tokens from which the kernel's portable path measures slower than what it replaces."""
+_LARGEST_HEAD = 512
 
-weights, values = var(), var()
+weights, values = any_op("Softmax", "Cast", "Mul", *RESHAPES), var()
+attended = op.MatMul(weights, values)
 
 
-@rule(op.MatMul(weights, values))
-def attention_fusion(m: Match) -> Replacement:
-    """softmax(scale * Q K^T + mask) V -> MultiHeadAttention, with no head count given."""
+def recognize(m: Match) -> Replacement:
     found = _softmax_behind(m, m[weights])
     if found is None:
         return None
@@ -46,16 +46,11 @@ def attention_fusion(m: Match) -> Replacement:
     length, width = m.shape(m[values])[-2:]
     heads = m.fixed(heads, "number of heads")
     size, width = m.fixed(size, "head size"), m.fixed(width, "head size")
-    m.require(heads and 0 < size <= 512 and 0 < width <= 512, "the kernel takes heads up to 512")
+    usual = heads and min(size, width) > 0 and max(size, width) <= _LARGEST_HEAD
+    m.require(usual, f"the kernels take heads of 1 to {_LARGEST_HEAD} elements")
     m.require(m.shape(keys)[-1] == length, "keys and values may differ in number")
     m.require(m.shape(product.outputs[0])[:-2] == tuple(outer), "the keys may widen the batch")
     m.require(m.shape(m.output)[-2] == queries, "the weights are reshaped across queries")
-
-    m.require(
-        not (avoids_flash(m, queries) and m.sizes.at_most(LONG**2, queries * length)),
-        "at this length the fused form that is right on every adapter is slower than MatMul and "
-        "Softmax; --adapter allows the flash kernel",
-    )
 
     dtype = _working_type(m, product, steps)
     scores = Scores(m, lead, dtype)
@@ -70,7 +65,9 @@ def attention_fusion(m: Match) -> Replacement:
         scores.scale *= query_scale * key_scale
     keys = _per_head(m, swap_last_two(m, m.cast(keys, dtype)), tuple(outer), lead)
     held = _per_head(m, m.cast(m[values], dtype), m.shape(m[weights])[:-2], lead)
-    result = Attention(query, keys, held, heads, scores.scale, scores.bias).build(m)[0]
+    attention = Attention(query, keys, held, heads, scores.scale, scores.bias)
+    kernels.fused(m, attention)  # Where no kernel would take it, the model's own spelling stays.
+    result = attention.build(m)[0]
     result = reshape(m, _times_row_factors(m, result, after, lead), (batch, queries, heads, width))
     result = reshape(m, transpose(m, result, (0, 2, 1, 3)), m.shape(m.output))
     return m.cast(result, m.dtype(m.output))

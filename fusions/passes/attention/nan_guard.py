@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from fusions.analysis import dims
 from fusions.analysis.operators import ELEMENTWISE, RESHAPES, SELECTIONS
-from fusions.analysis.ranges import Range, Ranges
+from fusions.analysis.ranges import Range
 from fusions.analysis.views import view_chain
 from fusions.graph import Type, kind, operands, producer, scalar
 from fusions.passes.attention.scores import factor_of, trace
@@ -14,7 +14,7 @@ from fusions.passes.attention.softmax import (
     require_last_axis,
     without_dead_rows,
 )
-from fusions.rewrite import Kind, Match, Replacement, op, rule, var
+from fusions.rewrite import Match, Replacement, lowering, op, var
 from fusions.rewrite.reshaping import with_rank
 
 scores = var()
@@ -22,7 +22,7 @@ softmax = op.Softmax(scores, ...)
 weights = softmax | op.Cast(softmax, ...)
 
 
-@rule(op.Where(op.IsNaN(weights), 0, weights), kind=Kind.LOWERING)
+@lowering(op.Where(op.IsNaN(weights), 0, weights))
 def nan_guard_removal(m: Match) -> Replacement:
     """Replace Where(IsNaN(softmax), 0, softmax) by a factor that zeroes fully masked rows.
 
@@ -99,7 +99,7 @@ def _first_key_is_visible(m: Match, mask: ir.Value) -> bool:
         else:
             column[value] = ranges(value)
     bounded = not pending and ranges.within(mask, -math.inf, highest)
-    return bounded and Ranges(m.facts, column).within(mask, -highest, highest)
+    return bounded and m.ranges(column).within(mask, -highest, highest)
 
 
 def _keeps_columns(m: Match, node: ir.Node) -> bool:

@@ -1,36 +1,29 @@
-import dataclasses
-
 import numpy as np
 import onnx_ir as ir
 
 from fusions.analysis.views import part_of
-from fusions.graph import Array, array, operands, producer, result, sole_reader
-from fusions.passes.attention.kernel import Attention, fused
+from fusions.graph import MICROSOFT, Array, array, operands, producer, sole_reader
 from fusions.passes.operands import is_row
-from fusions.rewrite import Match, Replacement, Stage, rule
+from fusions.rewrite import Match, Replacement, any_op, rule
 
 
-@rule(fused, stage=Stage.MERGE)
+@rule(any_op(f"{MICROSOFT}.MultiHeadAttention"))
 def attention_bias_fusion(m: Match) -> Replacement:
     """Hand the biases of Q, K and V to a MultiHeadAttention that transposes them anyway."""
-    attention = Attention.of(m)
-    if attention is None or not result(m.root, 3):
+    node = m.site()
+    if node.has("bias") or not node.has("value") or not node.result("qk"):
         return None
-    given = attention.query, attention.key, attention.value
+    given = [m.input(index) for index in range(3)]
     found = [_unbiased(m, each) if len(m.shape(each)) == 3 else None for each in given]
     if not any(found):
         return None
-    value_width = m.shape(m.output)[2]
-    widths = (m.shape(attention.query)[2], m.shape(attention.query)[2], value_width)
-    dtype = m.dtype(m.output).numpy()
-    query, key, value = (new[0] if new else old for new, old in zip(found, given))
+    widths = (*[node.length("query", 2)] * 2, m.shape(m.output)[2])
     parts = [
-        new[1] if new else np.zeros(m.fixed(width, "width"), dtype)
+        new[1] if new else np.zeros(m.fixed(width, "width"), node.dtype().numpy())
         for new, width in zip(found, widths)
     ]
-    bias = m.constant(np.concatenate(parts))
-    biased = dataclasses.replace(attention, query=query, key=key, value=value, projection_bias=bias)
-    return dict(zip(m.root.outputs[: 3 if attention.past else 1], biased.build(m)))
+    unbiased = (new[0] if new else old for new, old in zip(found, given))
+    return dict(zip(m.root.outputs, m.copy_all(m.root, *unbiased, bias=np.concatenate(parts))))
 
 
 def _unbiased(m: Match, value: ir.Value) -> tuple[ir.Value, Array] | None:

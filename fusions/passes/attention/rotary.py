@@ -12,9 +12,9 @@ from fusions.analysis.dims import Dim
 from fusions.analysis.operators import RESHAPES
 from fusions.analysis.views import count_transposes, part_of, view_chain
 from fusions.graph import Type, attribute, kind, operand, operands, sole_reader
-from fusions.passes.attention.kernel import join_heads, split_heads
+from fusions.passes.attention.heads import join_heads, split_heads
 from fusions.passes.attention.rotary_tables import halved
-from fusions.rewrite import Kind, Match, Replacement, any_op, op, rule, var
+from fusions.rewrite import Match, Replacement, any_op, lowering, op, rule, var
 from fusions.rewrite.lengths import size
 from fusions.rewrite.reshaping import expand, reshape, transpose, with_rank
 
@@ -165,8 +165,7 @@ def rotate(m: Match, pairs: Pairs, cosines: ir.Value, sines: ir.Value) -> ir.Val
 
 def _row_numbers(m: Match, batch: Dim, tokens: Dim) -> ir.Value:
     """Count the tokens on the device. A single number, in contrast, is the first one's row."""
-    count = m.op.Range(0, size(m, batch * tokens, Type.INT32), 1)
-    m.facts[count] = m.fact(count)._replace(shape=(batch * tokens,))
+    count = m.vouch(m.op.Range(0, size(m, batch * tokens, Type.INT32), 1), (batch * tokens,))
     return m.cast(reshape(m, count, (batch, tokens)), Type.INT64)
 
 
@@ -175,7 +174,7 @@ def _was_transposed(m: Match, value: ir.Value) -> bool:
     return bool(count_transposes(view_chain(part.source if part else value)[1]))
 
 
-@rule(any_op("RotaryEmbedding"), kind=Kind.LOWERING)
+@lowering(any_op("RotaryEmbedding"))
 def standard_rotary_lowering(m: Match) -> Replacement:
     """Turn the opset-23 RotaryEmbedding into the runtime's own, which any opset can hold."""
     source, tables = m.input(), [m.input(1), m.input(2)]
@@ -183,7 +182,7 @@ def standard_rotary_lowering(m: Match) -> Replacement:
         tables = [m.op.Gather(table, positions) for table in tables]
     flat = len(m.shape(source)) == 3
     if flat:
-        source = split_heads(m, source, m.need(attribute(m.root, "num_heads"), "it has no heads"))
+        source = split_heads(m, source, m.site().count("num_heads"))
     width = m.fixed(attribute(m.root, "rotary_embedding_dim") or m.shape(source)[3], "head size")
     m.require(m.shape(tables[0])[2:] == (width // 2,), "a table does not span the pairs")
     pairs = Pairs(source, width, attribute(m.root, "interleaved") == 1)

@@ -3,18 +3,35 @@
 import numpy as np
 import onnx_ir as ir
 
+from fusions.analysis.dims import Dim
 from fusions.graph import Type
 from fusions.rewrite import Match
+from fusions.rewrite.lengths import size
 
 
 def require_last_axis(m: Match, softmax: ir.Node) -> None:
     rank = len(m.shape(softmax.inputs[0]))
-    axis = m.site(softmax).axis(-1 if m.workspace.opset >= 13 else 1, rank)
+    axis = m.site(softmax).axis(-1 if m.opset >= 13 else 1, rank)
     m.require(axis == rank - 1, "the Softmax is not over the last axis")
 
 
 def lowest(dtype: Type) -> float:
     return float(np.finfo(dtype.numpy()).min)
+
+
+def causal_bias(
+    m: Match,
+    past: Dim,
+    queries: Dim,
+    keys: Dim,
+    dtype: Type,
+    hidden: float,
+    other: ir.Value | None = None,
+) -> ir.Value:
+    """Build a bias that hides the keys after each query, and is `other` or 0 elsewhere."""
+    rows = m.op.Unsqueeze(m.op.Range(size(m, past), size(m, past + queries), 1), axes=[0, 1, 3])
+    future = m.op.Greater(m.op.Range(0, size(m, keys), 1), rows)
+    return m.op.Where(future, hidden, other or m.constant(0.0, dtype))
 
 
 def without_dead_rows(m: Match, mask: ir.Value, dead: ir.Value) -> tuple[ir.Value, ir.Value]:

@@ -2,73 +2,65 @@ import math
 
 import onnx_ir as ir
 
-from fusions.analysis.dims import Dim, divide
-from fusions.graph import Type, attribute, attributes, is_used, operand, result
-from fusions.passes.attention.kernel import join_heads, split_heads
-from fusions.passes.attention.softmax import by_row, lowest, without_dead_rows
-from fusions.rewrite import Kind, Match, Replacement, any_op, rule
-from fusions.rewrite.lengths import size
-from fusions.rewrite.reshaping import expand, reshape, transpose, with_rank
+from fusions.analysis.dims import Dim
+from fusions.analysis.fact import Site
+from fusions.graph import Type, attributes, is_used
+from fusions.passes.attention.heads import join_heads, repeat_heads, split_heads
+from fusions.passes.attention.softmax import by_row, causal_bias, lowest, without_dead_rows
+from fusions.passes.repair.mending import mended
+from fusions.rewrite import Match, Replacement, any_op, lowering
+from fusions.rewrite.reshaping import swap_last_two, with_rank
 
 _UNDERSTOOD = {"is_causal", "q_num_heads", "kv_num_heads", "scale", "softcap", "softmax_precision"}
 
 
-@rule(any_op("Attention"), kind=Kind.LOWERING)
+@lowering(any_op("Attention"))
 def standard_attention_lowering(m: Match) -> Replacement:
-    """Spell out the opset-23 Attention, which has no device kernel, for `AttentionFusion`."""
-    node, dtype = m.root, m.dtype(m.output)
-    if not m.workspace.placement.falls_back(node):
+    """Spell out the Attention operator of opset 23, which has no device kernel, so that
+    `AttentionFusion` can take it."""
+    if not m.placement.falls_back(m.root):
         return None
-    defaults = m.site().signature.default
-    others = [k for k, v in attributes(node).items() if k not in _UNDERSTOOD and v != defaults(k)]
-    m.require(not others, f"it sets {', '.join(others)}")
-    m.require(not operand(node, 6) and not any(map(is_used, node.outputs[3:])), "it is not plain")
-    m.require(dtype in (Type.FLOAT, Type.FLOAT16), "it is neither fp32 nor fp16")
+    node = m.site()
+    settings = attributes(m.root).items()
+    unusual = any(k not in _UNDERSTOOD and v != node.signature.default(k) for k, v in settings)
+    unusual |= any(m.root.inputs[6:]) or any(map(is_used, m.root.outputs[3:]))
+    m.require(not unusual, "it has an input, an output or an attribute that is not modelled")
+    m.require(node.dtype() in (Type.FLOAT, Type.FLOAT16), "it is neither fp32 nor fp16")
     query, key, value = (m.input(index) for index in range(3))
-    ranks = {len(m.shape(each)) for each in (query, key, value)}
-    caches = {len(m.shape(each)) for each in node.inputs[4:6] if each is not None}
-    m.require(ranks in ({3}, {4}) and caches <= {4}, "its inputs have ranks that it does not take")
-    flat = ranks == {3}
-    if flat:
-        query = split_heads(m, query, m.need(attribute(node, "q_num_heads"), "it has no heads"))
-        groups = m.need(attribute(node, "kv_num_heads"), "it has no heads")
-        key, value = split_heads(m, key, groups), split_heads(m, value, groups)
+    if flat := len(m.shape(query)) == 3:
+        query = split_heads(m, query, node.count("q_num_heads"))
+        key, value = (split_heads(m, each, node.count("kv_num_heads")) for each in (key, value))
+    (_, heads, queries, width), *_ = (m.shape(each, rank=4) for each in (query, key, value))
     past: Dim = 0
-    if operand(node, 4) is not None:
-        past = m.shape(m.input(4))[2]
-        key, value = m.op.Concat(m.input(4), key, axis=2), m.op.Concat(m.input(5), value, axis=2)
-    changes = {old: new for i, new in ((1, key), (2, value)) if (old := result(node, i))}
-    _, heads, queries, width = m.shape(query)
-    key, value = (_repeated(m, each, heads) for each in (key, value))
-    scaled = m.op.Mul(query, attribute(node, "scale") or m.fixed(width, "head size") ** -0.5)
-    scores = m.op.MatMul(scaled, transpose(m, key, (0, 1, 3, 2)))
-    if cap := attribute(node, "softcap"):
+    if node.has("past_key"):
+        past = node.shape("past_key", rank=4)[2]
+        key = m.op.Concat(node.value("past_key"), key, axis=2)
+        value = m.op.Concat(node.value("past_value"), value, axis=2)
+    presents = key, value
+    key, value = (repeat_heads(m, each, heads) for each in presents)
+    scaled = m.op.Mul(query, node.attribute("scale") or m.fixed(width, "head size") ** -0.5)
+    scores = m.op.MatMul(scaled, swap_last_two(m, key))
+    if cap := node.attribute("softcap"):
         scores = m.op.Mul(m.op.Tanh(m.op.Div(scores, cap)), cap)
-    mask, alive = _mask(m, past, queries, m.shape(key)[2])
+    mask, alive = _mask(m, node, past, queries, m.shape(key)[2])
     weights = m.op.Softmax(scores if mask is None else m.op.Add(scores, mask), axis=-1)
     attended = m.op.MatMul(weights if alive is None else m.op.Mul(weights, alive), value)
-    return {m.output: join_heads(m, attended) if flat else attended, **changes}
+    attended = m.vouch(attended, (*m.shape(query)[:3], m.shape(value)[3]))
+    return dict(
+        zip(m.root.outputs, mended(m, [join_heads(m, attended) if flat else attended, *presents]))
+    )
 
 
-def _repeated(m: Match, value: ir.Value, heads: Dim) -> ir.Value:
-    batch, groups, *matrix = m.shape(value)
-    if groups == heads:
-        return value
-    each = m.fixed(divide(heads, groups), "number of heads in a group")
-    spread = expand(m, m.op.Unsqueeze(value, axes=[2]), (batch, groups, each, *matrix))
-    return reshape(m, spread, (batch, heads, *matrix))
-
-
-def _mask(m: Match, past: Dim, queries: Dim, keys: Dim) -> tuple[ir.Value | None, ir.Value | None]:
+def _mask(
+    m: Match, node: Site, past: Dim, queries: Dim, keys: Dim
+) -> tuple[ir.Value | None, ir.Value | None]:
     """Return what is added to the scores, and the factor that zeroes fully masked rows."""
-    dtype, given = m.dtype(m.output), operand(m.root, 3)
-    mask, zero = given and with_rank(m, given, 4), m.constant(0.0, dtype)
+    dtype, given = node.dtype(), node.operand("attn_mask")
+    mask = given and with_rank(m, given, 4)
     if mask is not None and m.dtype(mask) == Type.BOOL:
-        mask = m.op.Where(mask, zero, -math.inf)
-    if attribute(m.root, "is_causal") == 1:
-        rows = m.op.Unsqueeze(m.op.Range(size(m, past), size(m, past + queries), 1), axes=[1])
-        future = m.op.Greater(m.op.Range(0, size(m, keys), 1), rows)
-        mask = m.op.Where(future, -math.inf, mask or zero)
+        mask = m.op.Where(mask, m.constant(0.0, dtype), -math.inf)
+    if node.attribute("is_causal") == 1:
+        mask = causal_bias(m, past, queries, keys, dtype, -math.inf, mask)
     if mask is None or given is None:
         return mask, None
     # The runtime's kernel takes the lowest finite number for minus infinity.

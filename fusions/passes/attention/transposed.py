@@ -5,30 +5,29 @@ import onnx_ir as ir
 from fusions.analysis.operators import RESHAPES
 from fusions.analysis.views import permutation
 from fusions.graph import kind, operands, sole_reader
-from fusions.passes.attention.core import attention_fusion
 from fusions.passes.attention.scores import trace
 from fusions.rewrite import Match, Replacement, op, var
 from fusions.rewrite.reshaping import reshape, swap_last_two, with_rank
 
 scores = var()
 swapped = op.Transpose(scores, ...)
+over_rows, of_swapped = op.Softmax(scores, ...), op.Softmax(swapped, ...)
 
 
-@attention_fusion.rule(op.Softmax(scores, ...))
-def _softmax_over_rows(m: Match) -> Replacement:
+def softmax_over_rows(m: Match) -> Replacement:
     """A Softmax over the rows of K Q^T, transposed afterwards, is restated on Q K^T."""
     reader = sole_reader(m.output)
     while reader is not None and kind(reader) in RESHAPES:
         reader = sole_reader(reader.outputs[0])
-    if reader is None or kind(reader) != "Transpose" or m.workspace.opset < 13:
+    if reader is None or kind(reader) != "Transpose" or m.opset < 13:
         return None
     rank = len(m.shape(m.output))
     restated = _transposed(m) if m.site().axis(-1, rank) == rank - 2 else None
     return restated and swap_last_two(m, m.op.Softmax(restated, axis=-1))
 
 
-@attention_fusion.rule(op.Softmax(swapped, ...))
-def _transposed_scores(m: Match) -> Replacement:
+def softmax_of_swapped(m: Match) -> Replacement:
+    """A Softmax of K Q^T transposed is restated on Q K^T."""
     perm = permutation(m.node(swapped), m.facts)
     last = len(perm) - 1
     restated = _transposed(m) if perm == [*range(last - 1), last, last - 1] else None

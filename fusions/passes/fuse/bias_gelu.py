@@ -1,11 +1,11 @@
 from fusions.passes.operands import row
-from fusions.rewrite import Match, Replacement, Stage, op, rule, var
+from fusions.rewrite import Match, Replacement, op, rule, var
 
 x, bias = var(), var()
 biased = op.Add(x, bias)
 
 
-@rule(op.ms.Gelu(biased) | op.Gelu(biased), stage=Stage.MERGE)
+@rule(op.ms.Gelu(biased) | op.Gelu(biased))
 def bias_gelu_fusion(m: Match) -> Replacement:
     """Gelu(x + bias) -> BiasGelu(x, bias)."""
     return m.ms.BiasGelu(m[x], row(m, m[bias], m[x]))

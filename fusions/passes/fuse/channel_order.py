@@ -7,15 +7,15 @@ from fusions.analysis import dims
 from fusions.analysis.operators import NORMS, RESHAPES
 from fusions.analysis.views import part_of, permutation
 from fusions.graph import Array, attribute, kind, operands, scalar
-from fusions.passes.operands import along, is_constant, own_weight
+from fusions.passes.operands import along, is_constant
 from fusions.passes.projections import PROJECTIONS, Projection
-from fusions.rewrite import Match, Replacement, Stage, any_op, rule
+from fusions.rewrite import Match, Replacement, any_op, rule
 from fusions.rewrite.reshaping import reshape
 
 _ROTARY = "com.microsoft.RotaryEmbedding"
 
 
-@rule(any_op("Transpose"), stage=Stage.MERGE)
+@rule(any_op("Transpose"))
 def channel_order_folding(m: Match) -> Replacement:
     """Fold a Transpose that only reorders channels into the projection before or after it."""
     found = _reordering(m, m.root)
@@ -39,7 +39,6 @@ def _before_projection(m: Match) -> Replacement:
     order = _tiled(found[0], m.shape(m.input())[-1]) if found else None
     if node is None or projection is None or order is None:
         return None
-    own_weight(m, m.input(1))
     source = reshape(m, operands(node)[0], m.shape(m.input()))
     for factor in reversed(factors):
         source = m.op.Mul(source, factor)
@@ -81,7 +80,6 @@ def _reordered(
     if name in PROJECTIONS:
         if whole is None or (projection := Projection.of(node)) is None:
             return None
-        own_weight(m, others[0])
         return projection.with_outputs(m, whole).build(m, source)
     if name == "Split":
         part, width = part_of(value, m.facts), m.shape(source)[-1]

@@ -2,8 +2,9 @@ import numpy as np
 import onnx_ir as ir
 
 from fusions import weights
+from fusions.analysis.dims import Unknowable
 from fusions.graph import Array, array, attribute, is_used, operand, scalar
-from fusions.passes.operands import along, finite, is_constant, own_weight, scaled
+from fusions.passes.operands import along, is_constant, largest, rounded, scaled
 from fusions.rewrite import Match, Replacement, any_op, op, rule, var
 
 x, k = var(), var()
@@ -16,7 +17,6 @@ def conv_folding(m: Match) -> Replacement:
     """Fold a BatchNormalization, Add or Mul after a convolution, or a Pad before it, into it."""
     training = attribute(m.root, "training_mode") or any(map(is_used, m.root.outputs[1:]))
     m.require(not training and len(m.root.outputs) == 1, "the norm is training")
-    m.require(attribute(m.root, "spatial", 1), "the norm is not per channel")
     gamma, beta, mean, variance = (
         m.need(array(value), "the statistics are not constants").astype(np.float64)
         for value in m.root.inputs[1:]
@@ -56,16 +56,18 @@ def _affine(m: Match, factor: Array | None, shift: Array | None) -> ir.Value:
     node, channels = m.node(conv), m.shape(m[conv])[1]
     source, kernel, old_bias = node.inputs[0], node.inputs[1], operand(node, 2)
     vectors = [each for each in (factor, shift) if each is not None]
-    m.require(all(each.shape == (channels,) for each in vectors), "it is not per channel")
+    if any(each.shape != (channels,) for each in vectors):
+        raise Unknowable
     bias = np.zeros(len(vectors[0])) if old_bias is None else m.weight(old_bias).numpy()
     if factor is not None:
-        m.require(np.isfinite(factor).all(), "the factor is not finite")
-        tensor, axis = own_weight(m, kernel), int(node.op_type == "ConvTranspose")
+        tensor, axis = m.weight(kernel), int(node.op_type == "ConvTranspose")
         shape = weights.dims(tensor)
         m.require(shape[axis] == channels, "the transposed convolution has groups")
-        kernel = scaled(m, tensor, factor.reshape(-1, *[1] * (len(shape) - axis - 1)))
+        kernel = scaled(
+            m, tensor, factor.reshape(-1, *[1] * (len(shape) - axis - 1)), afterwards=True
+        )
         bias = bias * factor.astype(np.float64)
     if shift is None and old_bias is None:
         return m.copy(node, source, kernel)
     total = bias.astype(np.float64) + (0 if shift is None else shift)
-    return m.copy(node, source, kernel, finite(m, total, m.dtype(m.output)))
+    return m.copy(node, source, kernel, rounded(m, total, m.dtype(m.output), beside=largest(total)))

@@ -1,7 +1,7 @@
 from math import pi, sqrt
 
 from fusions.passes.operands import row
-from fusions.rewrite import Match, Replacement, Stage, op, rule, var
+from fusions.rewrite import Match, Replacement, op, rule, var
 
 A, B = sqrt(2 / pi), 0.044715
 
@@ -18,7 +18,7 @@ def fast_gelu_fusion(m: Match) -> Replacement:
     return m.op.Gelu(m[x], approximate="tanh") if m.has("Gelu") else m.ms.FastGelu(m[x])
 
 
-@rule(op.ms.FastGelu(biased) | op.Gelu(biased, approximate="tanh"), stage=Stage.MERGE)
+@rule(op.ms.FastGelu(biased) | op.Gelu(biased, approximate="tanh"))
 def bias_fast_gelu_fusion(m: Match) -> Replacement:
     """FastGelu(x + bias) -> FastGelu(x, bias)."""
     return m.ms.FastGelu(m[x], row(m, m[bias], m[x]))

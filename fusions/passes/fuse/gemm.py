@@ -2,22 +2,22 @@ from fusions import weights
 from fusions.analysis import dims
 from fusions.analysis.operators import RESHAPES
 from fusions.graph import attribute, constant, kind, operand, producer, sole_reader
-from fusions.passes.operands import is_row, own_weight
-from fusions.rewrite import Match, Replacement, Stage, op, rule, var
+from fusions.passes.operands import is_row
+from fusions.rewrite import Match, Replacement, op, rule, var
 from fusions.rewrite.reshaping import reshape
 
 x, w = var(), var()
 
 
-@rule(op.Gemm(x, w, ...), stage=Stage.LOWER)
+@rule(op.Gemm(x, w, ...))
 def gemm_transpose_folding(m: Match) -> Replacement:
     """Store a Gemm's weights transposed, since the kernel is slow to do that itself."""
     if not attribute(m.root, "transB") or constant(m[w]) is None or len(m.shape(m[w])) != 2:
         return None
-    return m.copy(m.root, m[x], weights.transposed(own_weight(m, m[w])), transB=None)
+    return m.copy(m.root, m[x], weights.transposed(m.weight(m[w])), transB=None)
 
 
-@rule(op.Gemm(x, w, ...) | op.MatMul(x, w), stage=Stage.LOWER)
+@rule(op.Gemm(x, w, ...) | op.MatMul(x, w))
 def gemm_unwrapping(m: Match) -> Replacement:
     """Turn Reshape -> Gemm -> Reshape into MatMul and Add, so that the bias can join what follows
     and projections can be packed."""

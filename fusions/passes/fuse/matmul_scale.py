@@ -1,7 +1,7 @@
 import numpy as np
 
 from fusions.graph import constant, producer, scalar, sole_reader
-from fusions.passes.operands import along, finite, is_constant, own_weight, scaled
+from fusions.passes.operands import along, is_constant, largest, rounded, scaled
 from fusions.rewrite import Match, Replacement, op, rule, var
 
 x, w, bias, k = var(), var(), var(), var()
@@ -22,10 +22,10 @@ def mat_mul_scale_folding(m: Match) -> Replacement:
         m.require(factor.all(), "it divides by zero")
         factor = 1 / factor
     m.require(len(factor) == m.shape(m[w])[1], "the bias widens the product")
-    result = m.op.MatMul(m[x], scaled(m, own_weight(m, m[w]), factor))
+    result = m.op.MatMul(m[x], scaled(m, m.weight(m[w]), factor, afterwards=True))
     if bias in m:
         shift = along(m, m[bias], m[product], -1) * factor
-        result = m.op.Add(result, finite(m, shift, m.dtype(m.output)))
+        result = m.op.Add(result, rounded(m, shift, m.dtype(m.output), beside=largest(shift)))
     return result
 
 
@@ -38,7 +38,7 @@ def _before(m: Match) -> Replacement:
         return None
     m.require(len(m.shape(m[k])) <= len(m.shape(m[x])), "the factor raises the rank")
     factor = np.array([number if times in m else 1 / number])
-    return m.op.MatMul(m[x], scaled(m, own_weight(m, m[w]), factor))
+    return m.op.MatMul(m[x], scaled(m, m.weight(m[w]), factor, afterwards=False))
 
 
 def _is_matrix(m: Match) -> bool:

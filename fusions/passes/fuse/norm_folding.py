@@ -1,81 +1,111 @@
+import math
+
 import numpy as np
 import onnx_ir as ir
 
 from fusions.analysis import dims
 from fusions.analysis.operators import NORMS, RESHAPES
 from fusions.analysis.views import view_chain
-from fusions.graph import Type, array, attribute, is_used, operand, operands, sole_reader
-from fusions.passes.operands import finite
-from fusions.rewrite import Kind, Match, Replacement, any_op, op, rule, var
+from fusions.graph import (
+    FP16_MAX,
+    Array,
+    Type,
+    array,
+    attribute,
+    constant,
+    is_used,
+    operand,
+    operands,
+    sole_reader,
+)
+from fusions.passes.operands import largest, rounded
+from fusions.passes.repair.mending import mended
+from fusions.rewrite import Match, Replacement, any_op, cleanup, op, var
 from fusions.rewrite.reshaping import reshape
 
+
+def _is_open(node: ir.Node, _: object) -> bool:
+    """It accumulates in fp32, and has one reader, which reads nothing else of it."""
+    alone = sole_reader(node.outputs[0]) is not None and not any(map(is_used, node.outputs[1:]))
+    return alone and attribute(node, "stash_type", 1) == Type.FLOAT
+
+
 k = var()
-norm = any_op(*NORMS)
+norm = any_op(*NORMS, where=_is_open)
 
 
-@rule(op.Mul(norm, k), kind=Kind.CLEANUP)
+@cleanup(op.Mul(norm, k))
 def norm_folding(m: Match) -> Replacement:
-    """Fold a scale, a bias, and casts from and back to fp16, into a norm.
-
-    The kernels accumulate in fp32 whatever their type, so nothing overflows that did not.
-    """
-    node = _unshared(m)
+    """Fold a scale, a bias, and casts from and back to fp16, into the norm beside them."""
+    node = m.node(norm)
     source, scale, *bias = operands(node)
-    factor = _affine_operand(m, scale)
+    if (factor := _affine_operand(m, scale)) is None:
+        return None
     if not bias and (content := array(scale)) is not None and (content == 1).all():
         return m.copy(node, source, factor)
-    merged = (
-        m.weight(each).numpy() * m.weight(factor).numpy().astype("f8") for each in (scale, *bias)
-    )
-    return m.copy(node, source, *(finite(m, each, m.dtype(scale)) for each in merged))
+    if not all(map(constant, (factor, scale, *bias))):
+        return None
+    wide = m.weight(factor).numpy().astype(np.float64)
+    merged = [m.weight(each).numpy() * wide for each in (scale, *bias)]
+    return m.copy(node, source, *_affine(m, merged, m.dtype(scale)))
 
 
 @norm_folding.rule(op.Add(norm, k))
 def _bias(m: Match) -> Replacement:
-    node = _unshared(m)
-    m.require(node.op_type == "LayerNormalization" and not operand(node, 2), "it takes no bias")
+    node = m.node(norm)
+    if node.op_type != "LayerNormalization" or operand(node, 2):
+        return None
     source, scale = operands(node)
-    return m.copy(node, source, scale, _affine_operand(m, scale))
+    bias = _affine_operand(m, scale)
+    return bias and m.copy(node, source, scale, bias)
 
 
 @norm_folding.rule(op.Reshape(norm, ...))
 def _flattened_rows(m: Match) -> Replacement:
     """Normalize before flattening the rows, if they are only unflattened again."""
-    node = _unshared(m)
+    node, shape = m.node(norm), m.shape(m.output)
     source, _ = view_chain(operands(node)[0], RESHAPES)
-    shape = m.shape(m.output)
-    m.require(m.shape(source) == shape and shape[-1:] == m.shape(m[norm])[-1:], "rows change")
-    m.require(attribute(node, "axis", -1) == -1, "it has several axes")
-    m.require(all(m.shape(each) == shape[-1:] for each in operands(node)[1:]), "it scales rows")
-    return m.copy(node, source)
+    rows = [m.shape(m[norm])[-1:], *map(m.shape, operands(node)[1:])]
+    same = m.shape(source) == shape and set(rows) == {shape[-1:]}
+    return m.copy(node, source) if same and attribute(node, "axis", -1) == -1 else None
 
 
 @norm_folding.rule(op.Cast(norm, ...))
 def _casts(m: Match) -> Replacement:
-    node = _unshared(m)
-    wide, *affine = operands(node)
-    source = operands(m.need(m.take(wide, "Cast"), "its input is not cast"))[0]
-    types = m.dtype(source), m.dtype(wide), m.dtype(m.output)
-    m.require(types == (Type.FLOAT16, Type.FLOAT, Type.FLOAT16), "it is not fp32 within fp16")
-    return m.copy(node, source, *(finite(m, m.weight(v).numpy(), Type.FLOAT16) for v in affine))
-
-
-def _unshared(m: Match) -> ir.Node:
     node = m.node(norm)
-    alone = sole_reader(m[norm]) is m.root
-    m.require(alone and not any(map(is_used, node.outputs[1:])), "the norm has other readers")
-    m.require(attribute(node, "stash_type", 1) == Type.FLOAT, "it does not accumulate in fp32")
-    return node
+    wide, *affine = operands(node)
+    if (cast := m.take(wide, "Cast")) is None or not all(map(constant, affine)):
+        return None
+    source = operands(cast)[0]
+    if (m.dtype(source), m.dtype(wide), m.dtype(m.output)) != (
+        Type.FLOAT16,
+        Type.FLOAT,
+        Type.FLOAT16,
+    ):
+        return None
+    narrowed = _affine(m, [m.weight(each).numpy() for each in affine], Type.FLOAT16)
+    return mended(m, [m.copy(node, source, *narrowed)])[0]
 
 
-def _affine_operand(m: Match, scale: ir.Value) -> ir.Value:
-    """Return `k` in the shape of the norm's scale."""
+def _affine(m: Match, parts: list[Array], dtype: Type) -> list[ir.Value]:
+    """A normalized element is at most the root of their number, and kernels scale it in fp16."""
+    scale, *bias = parts
+    reach = largest(scale) * math.sqrt(scale.size) + sum(map(largest, bias))
+    m.require(dtype != Type.FLOAT16 or reach <= FP16_MAX, "the scaled norm might overflow in fp16")
+    least = float(np.abs(scale).min(initial=1))
+    return [rounded(m, scale, dtype), *(rounded(m, each, dtype, beside=least) for each in bias)]
+
+
+def _affine_operand(m: Match, scale: ir.Value) -> ir.Value | None:
+    """Return `k` in the shape of the norm's scale, if it is the same for every row."""
     shape, given, full = m.shape(scale), m.shape(m[k]), m.shape(m[norm])
-    m.require(shape == full[attribute(m.node(norm), "axis", -1) :], "its scale is broadcast")
-    m.require(len(given) <= len(full) and all(d == 1 for d in given[: -len(shape)]), "per row")
+    if shape != full[attribute(m.node(norm), "axis", -1) :] or not shape:
+        return None
+    if len(given) > len(full) or any(dim != 1 for dim in given[: -len(shape)]):
+        return None
     if (content := array(m[k])) is not None and (extent := dims.static(shape)):
+        if not all(a in (1, b) for a, b in zip(given[::-1], extent[::-1])):
+            return None
         trailing = content.reshape(content.shape[-len(shape) :])
-        m.require(all(a in (1, b) for a, b in zip(given[::-1], extent[::-1])), "it widens the norm")
         return m.constant(np.broadcast_to(trailing, extent).copy())
-    m.require(given[-len(shape) :] == shape, "it is not of the normalized shape")
-    return reshape(m, m[k], shape)
+    return reshape(m, m[k], shape) if given[-len(shape) :] == shape else None

@@ -6,6 +6,7 @@ import onnx_ir as ir
 from fusions.analysis import dims
 from fusions.analysis.fact import Site
 from fusions.graph import Type, attribute
+from fusions.providers.hazard import FP16_STATISTICS
 from fusions.rewrite import Match, Pattern, Replacement, number, op, rule, var, whole
 from fusions.rewrite.reshaping import reshape
 
@@ -91,4 +92,6 @@ def _normalized(m: Match, name: str, *means: Pattern) -> ir.Value:
     extent = m.need(dims.static(shape[axes[0] :]), "the normalized length is not fixed")
     m.require(m.number(epsilon) >= 0 and all(extent), "it may divide by zero")
     ones = np.ones(extent, dtype.numpy())
+    if dtype == Type.FLOAT16:
+        m.excuses.add(FP16_STATISTICS)
     return m.emit(name, m[x], ones, axis=-len(axes), epsilon=m.number(epsilon))[0]

@@ -6,28 +6,29 @@ import onnx_ir as ir
 from fusions.graph import Array, array, kind, operands, sole_reader, uses
 from fusions.passes.operands import is_row
 from fusions.passes.projections import PROJECTIONS, Projection, packed
-from fusions.providers.hazards import BINDING_BYTES
-from fusions.rewrite import Match, Replacement, Stage, any_op, rule
+from fusions.rewrite import Match, Replacement, any_op, rule
 
 FEWEST, MOST = 3, 4
 """With two, the Split costs as much as the product that it saves."""
 
 
-@rule(any_op(*PROJECTIONS), stage=Stage.PACK)
+@rule(any_op(*PROJECTIONS))
 def projection_packing(m: Match) -> Replacement:
     """Compute several projections of one input, such as Q, K and V, as one and split it."""
     own = Projection.of(m.root)
-    if own is None or len(uses(m.input())) < FEWEST:
+    if own is None or len(uses(m.input())) < FEWEST or _is_packed(m.root):
         return None
     readers = [node for node, index in islice(uses(m.input()), 32) if not index]
     readers = [node for node in readers if node.graph is m.graph and node is not m.root]
-    readers.sort(key=m.workspace.positions.__getitem__)
+    readers = [node for node in readers if not _is_packed(node)]
+    readers.sort(key=m.position)
     others = (Projection.of(node) for node in readers if not m.is_ready(node.outputs[0]))
     parts = [own, *(each for each in others if each and each.format == own.format)][:MOST]
     if len(parts) < FEWEST:
         return None
     size = sum(part.tensors[0].nbytes for part in parts)
-    m.require(size <= BINDING_BYTES, "its weights would be too large for some adapters")
+    limit = m.target.main and m.target.limits_of(m.target.main).binding_bytes
+    m.require(not limit or size <= limit, "its weights would be too large for some adapters")
     m.include(*(part.node for part in parts))
     ends, biases = zip(*(_with_bias(m, part) for part in parts))
     whole = packed(m, parts).build(m, m.input())
@@ -36,6 +37,14 @@ def projection_packing(m: Match) -> Replacement:
     widths = [part.width for part in parts]
     axis = len(m.shape(whole)) - 1
     return dict(zip(ends, m.emit("Split", whole, outputs=len(parts), axis=axis, split=widths)))
+
+
+def _is_packed(node: ir.Node) -> bool:
+    """Packing again would only nest the Splits."""
+    reader = sole_reader(node.outputs[0])
+    if reader is not None and kind(reader) == "Add":
+        reader = sole_reader(reader.outputs[0])
+    return reader is not None and kind(reader) == "Split"
 
 
 def _with_bias(m: Match, part: Projection) -> tuple[ir.Value, Array]:

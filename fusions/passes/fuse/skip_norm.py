@@ -1,8 +1,7 @@
-import numpy as np
-
 from fusions.graph import Type, attribute, is_used, operands, sole_reader
 from fusions.passes.operands import is_row, row
-from fusions.rewrite import Match, Replacement, Stage, op, rule, var
+from fusions.passes.repair.mending import mended
+from fusions.rewrite import Match, Replacement, op, rule, var
 
 x, skip, bias = var(), var(), var()
 total = x + skip + bias | x + skip
@@ -10,16 +9,14 @@ total = x + skip + bias | x + skip
 _BROADCAST = "an operand of the sum may be broadcast in a way that the kernel does not take"
 
 
-@rule(op.LayerNormalization(total, ...), stage=Stage.MERGE)
+@rule(op.LayerNormalization(total, ...))
 def skip_layer_norm_fusion(m: Match) -> Replacement:
     """LayerNormalization(x + skip + bias) -> SkipLayerNormalization. The sum becomes an output
     where something else reads it, as in a pre-norm model."""
     return _fused(m)
 
 
-@rule(
-    op.SimplifiedLayerNormalization(total, ...) | op.RMSNormalization(total, ...), stage=Stage.MERGE
-)
+@rule(op.SimplifiedLayerNormalization(total, ...) | op.RMSNormalization(total, ...))
 def skip_rms_norm_fusion(m: Match) -> Replacement:
     """The RMS norm of x + skip + bias -> SkipSimplifiedLayerNormalization, likewise."""
     return _fused(m)
@@ -39,10 +36,10 @@ def _fused(m: Match) -> Replacement:
     affine = operands(m.root)[1:]
     m.require({m.dtype(v) for v in affine} == {m.dtype(m[x])}, "the scale has another type")
     m.require(attribute(m.root, "stash_type", 1) == Type.FLOAT, "it does not accumulate in fp32")
+    if bias in m and m.dtype(m[x]) == Type.FLOAT16:  # The kernel adds the bias last.
+        m.require(m.ranges().within(m[bias], -16, 16), "in another order the sum might overflow")
     centred = m.root.op_type == "LayerNormalization"
     scale, *shift = (row(m, value, m[x]) for value in affine)
-    if centred and bias in m and not shift:  # JSEP cannot pass over an input.
-        shift = [m.constant(np.zeros(m.fixed(shape[-1], "width"), m.dtype(scale).numpy()))]
     reused = sole_reader(m[total]) is None
     outputs = m.emit(
         "SkipLayerNormalization" if centred else "SkipSimplifiedLayerNormalization",
@@ -50,9 +47,10 @@ def _fused(m: Match) -> Replacement:
         m[skip],
         scale,
         *shift,
-        row(m, m[bias], m[x]) if bias in m else None,
+        bias=row(m, m[bias], m[x]) if bias in m else None,
         domain="com.microsoft",
         outputs=[True, False, False, True] if reused else 1,
         epsilon=attribute(m.root, "epsilon", 1e-5),
     )
-    return {m.output: outputs[0], m[total]: outputs[3]} if reused else outputs[0]
+    normalized, summed = mended(m, [outputs[0], outputs[-1]])
+    return {m.output: normalized, m[total]: summed} if reused else normalized

@@ -4,13 +4,13 @@ import onnx_ir as ir
 
 from fusions.analysis import dims
 from fusions.graph import FLOATS, attribute
-from fusions.rewrite import Kind, Match, Replacement, op, rule, var
+from fusions.rewrite import Match, Replacement, lowering, op, var
 from fusions.rewrite.reshaping import reshape, transpose
 
 a, b = var(), var()
 
 
-@rule(op.Einsum(a, b, ...), kind=Kind.LOWERING)
+@lowering(op.Einsum(a, b, ...))
 def einsum_lowering(m: Match) -> Replacement:
     """Restate an Einsum that is a batched product as MatMul, which later passes understand."""
     equation = attribute(m.root, "equation").replace(" ", "")

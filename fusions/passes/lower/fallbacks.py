@@ -1,112 +1,104 @@
 """Move CPU nodes to the device, choosing those whose moving saves the most copies."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import onnx_ir as ir
 
-from fusions.analysis.fact import Unknowable
 from fusions.analysis.ranges import Ranges
-from fusions.graph import kind, operands, uses
+from fusions.graph import is_check, kind, operands, uses
 from fusions.passes.lower.cut import Network
 from fusions.passes.lower.retyping import attempts, is_one_size
-from fusions.providers.placement import Placement, pin
-from fusions.providers.traits import HOST_INPUTS, HOST_OUTPUTS
-from fusions.rewrite import Kind, Match, Refusal, Replacement, Stage, Workspace, any_op, rule
+from fusions.providers.placement import pin
+from fusions.rewrite import Editor, Match, Replacement, planner
 
-_UPLOAD, _READBACK = 2, 3
 _DEVICE, _HOST = "device", "host"
 
 
-@rule(any_op(), kind=Kind.LOWERING, stage=Stage.PLACE)
-def fallback_lowering(m: Match) -> Replacement:
-    """Rewrite CPU nodes exactly, so that the device runs them, wherever that saves a copy.
+@planner(moves=True)
+def fallback_lowering(editor: Editor) -> None:
+    """Rewrite nodes that would run on the CPU so that the device runs them, wherever that saves a
+    copy. 64-bit and boolean work moves to int32 or float where no value can change, and operators
+    with no kernel become formulas of others."""
+    if not editor.target.is_device:
+        return
+    lower = partial(_lowered, ranges=Ranges(editor.facts))
+    candidates = dict.fromkeys(node for node in editor.nodes() if _is_candidate(editor, node))
+    chosen: set[ir.Node] = set()
+    for island in _islands(candidates):
+        movable = {node for node in island if editor.would_apply(node, lower)}
+        chosen |= _cheapest(editor, island, movable) if editor.target.cpu_fallback else movable
+    for node in editor.nodes() if chosen else ():
+        if node in chosen:
+            editor.apply(node, lower, quietly=True)
 
-    int64 and bool work moves to int32 or float where ranges prove that nothing changes, and
-    operators with no kernel become formulas of others.
-    """
-    workspace = m.workspace
-    if not _is_candidate(workspace, m.root):
-        return None
-    chosen, ranges = workspace.memo.setdefault(
-        (fallback_lowering, workspace.round), ({}, m.ranges())
-    )
-    if m.root not in chosen and _can_move(workspace, m.root, ranges):
-        chosen.update(_plan(workspace, m.root, ranges) | chosen)
-    return _lowered(m, ranges) if chosen.get(m.root) else None
 
-
-def _is_candidate(workspace: Workspace, node: ir.Node) -> bool:
+def _is_candidate(editor: Editor, node: ir.Node) -> bool:
     """Shape arithmetic stays where it is: it is read on the host."""
-    if not workspace.is_alive(node) or not node.outputs or pin(node):
+    if not node.outputs or not editor.placement.falls_back(node) or pin(node):
         return False
-    is_arithmetic = workspace.facts[node.outputs[0]].items is not None
-    return workspace.placement.falls_back(node) and (
-        not is_arithmetic or kind(node) in HOST_OUTPUTS
-    )
+    return editor.facts[node.outputs[0]].items is None or editor.placement.writes_to_host(node)
 
 
-def _lowered(m: Match, ranges: Ranges) -> dict[ir.Value, ir.Value] | None:
+def _lowered(m: Match, ranges: Ranges) -> Replacement:
     """Build the first attempt in which only casts and sizes are left to the CPU."""
-    placement = m.workspace.placement
+    m.ranges_used.append(ranges)
     for outputs in attempts(m, ranges):
         needed = m.needed_by(outputs)
-        left = [n for n in needed if placement.falls_back(n) and m.fact(n.outputs[0]).items is None]
+        left = [
+            n for n in needed if m.placement.falls_back(n) and m.fact(n.outputs[0]).items is None
+        ]
         entering = all(kind(n) == "Cast" and n.inputs[0] in m.root.inputs for n in left)
         read = {*outputs, *(value for node in needed for value in node.inputs)}
-        recast = kind(m.root) == "Cast" and (m.input() in read or not is_one_size(m, m.input()))
+        recast = kind(m.root) == "Cast" and (
+            m.input() in read or not is_one_size(m.fact(m.input()), m.opset)
+        )
         if entering and m.output not in read and not recast:
             return dict(zip(m.root.outputs, outputs))
     return None
 
 
-def _can_move(workspace: Workspace, node: ir.Node, ranges: Ranges) -> bool:
-    trial = Match(workspace, node)
-    try:
-        return _lowered(trial, ranges) is not None
-    except (Refusal, Unknowable):
-        return False
-    finally:
-        trial.keep_only(())
+def _islands(candidates: dict[ir.Node, None]) -> Iterator[list[ir.Node]]:
+    """Yield the sets of candidates that values connect."""
+    seen: set[ir.Node | ir.Value] = set()
+    for start in (node for node in candidates if node not in seen):
+        island = [start]
+        seen.add(start)
+        for member in island:
+            for value in (*operands(member), *member.outputs):
+                if value in seen or (value.producer() is None and not value.is_graph_input()):
+                    continue
+                seen.add(value)
+                for node in (value.producer(), *(reader for reader, _ in uses(value))):
+                    if node in candidates and node not in seen and node.graph is start.graph:
+                        seen.add(node)
+                        island.append(node)
+        yield island
 
 
-def _plan(workspace: Workspace, start: ir.Node, ranges: Ranges) -> dict[ir.Node, bool]:
-    """Decide for a connected set of CPU nodes which of them move, by a minimum cut."""
-    island, pending = {start: None}, [start]
-    while pending:
-        for node in _neighbours(pending.pop()):
-            if node not in island and node.graph is start.graph and _is_candidate(workspace, node):
-                island[node] = None
-                pending.append(node)
-    movable = {node for node in island if _can_move(workspace, node, ranges)}
-    if not workspace.target.cpu_fallback:
-        return {node: node in movable for node in island}
+def _cheapest(editor: Editor, island: list[ir.Node], movable: set[ir.Node]) -> set[ir.Node]:
+    """Decide which nodes move, by a minimum cut."""
     network = Network()
     for value in dict.fromkeys(v for node in island for v in (*operands(node), *node.outputs)):
-        if not value.is_initializer():
-            _charge(network, value, movable, Match(workspace, start))
-    moved = network.source_side(_DEVICE, _HOST)
-    return {node: node in moved for node in island}
+        if movable and not value.is_initializer():
+            _charge(editor, network, value, movable)
+    return movable & network.source_side(_DEVICE, _HOST)
 
 
-def _neighbours(node: ir.Node) -> Iterator[ir.Node]:
-    for value in (*operands(node), *node.outputs):
-        if value.producer() is not None or value.is_graph_input():
-            yield from filter(None, (value.producer(), *(reader for reader, _ in uses(value))))
-
-
-def _charge(network: Network, value: ir.Value, movable: set[ir.Node], m: Match) -> None:
+def _charge(editor: Editor, network: Network, value: ir.Value, movable: set[ir.Node]) -> None:
     """Charge one copy if the value is made on one side and read on the other."""
-    placement: Placement = m.workspace.placement
-    node = value.producer()
+    placement, node = editor.placement, value.producer()
+    assert editor.target.main is not None
+    costs = editor.target.main.costs
     source: object = _DEVICE if placement.is_on_device(value) else _HOST
-    if node in movable and kind(node) not in HOST_OUTPUTS:
+    if node is not None and node in movable and not placement.writes_to_host(node):
         source = node
-    if not is_one_size(m, value):
-        network.connect((value, _DEVICE), source, _UPLOAD)
-    network.connect(source, (value, _HOST), _READBACK)
-    for reader, index in uses(value):
+    if not is_one_size(editor.facts[value], editor.opset):
+        network.connect((value, _DEVICE), source, costs.upload)
+    network.connect(source, (value, _HOST), costs.readback)
+    for reader, index in (use for use in uses(value) if not is_check(use[0])):
         side: object = _DEVICE if placement.reads_on_device(reader, index) else _HOST
-        if reader in movable and index not in HOST_INPUTS.get(kind(reader), ()):
+        if reader in movable and index not in placement.host_inputs(reader):
             side = reader
         network.connect(side, (value, _DEVICE))
         network.connect((value, _HOST), side)

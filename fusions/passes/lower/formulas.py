@@ -19,6 +19,17 @@ FORMULAS: dict[str, Formula] = {}
 _formula = partial(register, FORMULAS)
 
 
+def _in_fp32(formula: Formula) -> Formula:
+    """The CPU computes an fp16 operator in fp32, so no step in between overflows there."""
+
+    def widened(m: Match, *inputs: ir.Value) -> ir.Value:
+        if m.dtype(inputs[0]) != Type.FLOAT16:
+            return formula(m, *inputs)
+        return m.cast(formula(m, *(m.cast(each, Type.FLOAT) for each in inputs)), Type.FLOAT16)
+
+    return widened
+
+
 @_formula("Or")
 def _or(m: Match, a: ir.Value, b: ir.Value) -> ir.Value:
     return m.op.Not(m.op.And(m.op.Not(a), m.op.Not(b)))
@@ -36,12 +47,17 @@ def _and(m: Match, a: ir.Value, b: ir.Value) -> ir.Value:
 
 @_formula("Sum")
 def _sum(m: Match, *terms: ir.Value) -> ir.Value:
+    return m.op.Add(*terms) if len(terms) == 2 else _long_sum(m, *terms)
+
+
+@_in_fp32
+def _long_sum(m: Match, *terms: ir.Value) -> ir.Value:
     return reduce(m.op.Add, terms)
 
 
 @_formula("Mean")
+@_in_fp32
 def _mean(m: Match, *terms: ir.Value) -> ir.Value:
-    m.require(m.dtype(m.output) == Type.FLOAT, "the sum could overflow")
     return m.op.Div(reduce(m.op.Add, terms), float(len(terms)))
 
 
@@ -54,7 +70,7 @@ def _extreme(m: Match, *inputs: ir.Value) -> ir.Value:
 
 @_formula("Clip")
 def _clip(m: Match, x: ir.Value, *bounds: ir.Value) -> ir.Value:
-    m.require(m.workspace.opset < 11 and m.dtype(x) == Type.FLOAT, "its type is the trouble")
+    m.require(m.opset < 11 and m.dtype(x) == Type.FLOAT, "its type is the trouble")
     default = m.site().signature.default
     low, high = (attribute(m.root, name, default(name)) for name in ("min", "max"))
     return m.op.Min(m.op.Max(x, low), high)
@@ -100,14 +116,14 @@ def _round(m: Match, x: ir.Value) -> ir.Value:
 
 
 @_formula("LogSoftmax")
+@_in_fp32
 def _log_softmax(m: Match, x: ir.Value) -> ir.Value:
-    rank, modern = len(m.shape(x)), m.workspace.opset >= 13
+    rank, modern = len(m.shape(x)), m.opset >= 13
     axis = m.site().axis(-1 if modern else 1, rank)
     axes = [axis] if modern else list(range(axis, rank))
-    wide = m.cast(x, Type.FLOAT)
-    shifted = m.op.Sub(wide, m.op.ReduceMax(wide, axes=axes))
+    shifted = m.op.Sub(x, m.op.ReduceMax(x, axes=axes))
     total = m.op.ReduceSum(m.op.Exp(shifted), axes=axes)
-    return m.cast(m.op.Sub(shifted, m.op.Log(total)), m.dtype(x))
+    return m.op.Sub(shifted, m.op.Log(total))
 
 
 @_formula("Softsign")
@@ -116,6 +132,7 @@ def _softsign(m: Match, x: ir.Value) -> ir.Value:
 
 
 @_formula("Selu")
+@_in_fp32
 def _selu(m: Match, x: ir.Value) -> ir.Value:
     default = m.site().signature.default
     alpha, gamma = (attribute(m.root, name, default(name)) for name in ("alpha", "gamma"))
@@ -123,6 +140,7 @@ def _selu(m: Match, x: ir.Value) -> ir.Value:
 
 
 @_formula("Celu")
+@_in_fp32
 def _celu(m: Match, x: ir.Value) -> ir.Value:
     alpha = attribute(m.root, "alpha", 1.0)
     m.require(alpha > 0, "its alpha is not positive")
@@ -140,7 +158,7 @@ def _fill(m: Match, shape: ir.Value) -> ir.Value:
 @_formula("Shape")
 def _shape(m: Match, x: ir.Value) -> ir.Value:
     cast = m.cast(x, Type.FLOAT)
-    m.require(m.workspace.placement.is_on_device(cast), "the device cannot cast its operand either")
+    m.require(m.placement.is_on_device(cast), "the device cannot cast its operand either")
     return m.copy(m.root, cast)
 
 
@@ -150,6 +168,7 @@ def _size(m: Match, x: ir.Value) -> ir.Value:
 
 
 @_formula("com.microsoft.FusedMatMul")
+@_in_fp32
 def _fused_mat_mul(m: Match, *pair: ir.Value) -> ir.Value:
     batched = attribute(m.root, "transBatchA") or attribute(m.root, "transBatchB")
     m.require(not batched and min(len(m.shape(v)) for v in pair) >= 2, "it transposes batches")

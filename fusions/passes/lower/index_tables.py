@@ -1,23 +1,22 @@
 import numpy as np
 import onnx_ir as ir
 
-from fusions.analysis.evaluate import evaluate
+from fusions.analysis.evaluate import CannotEvaluate, evaluate
 from fusions.analysis.operators import ELEMENTWISE
-from fusions.analysis.ranges import Ranges
 from fusions.graph import Type, array, attribute, constant, kind, operands
-from fusions.rewrite import Kind, Match, Replacement, op, rule, var
+from fusions.rewrite import Match, Replacement, lowering, op, var
 
 _FEWEST_NODES, _MOST_NODES = 5, 48
 
 table, index = var(), var()
 
 
-@rule(op.Gather(table, index, ...), kind=Kind.LOWERING)
+@lowering(op.Gather(table, index, ...), gain="no position buckets to compute on the CPU")
 def index_tabulation(m: Match) -> Replacement:
-    """Where a table's index is a formula of one integer that levels off, as the buckets of a
-    relative position bias are, gather from the tabulated result."""
+    """T5 and its relatives compute their position buckets on the CPU in every run. This pass
+    computes them once, into a table."""
     source = m[index].producer()
-    if source is None or constant(m[table]) is None or not m.workspace.placement.falls_back(source):
+    if source is None or constant(m[table]) is None or not m.placement.falls_back(source):
         return None
     argument, formula = _formula(m, m[index])
     if len(formula) < _FEWEST_NODES or attribute(m.root, "axis", 0):
@@ -26,15 +25,17 @@ def index_tabulation(m: Match) -> Replacement:
     low, high = m.need(m.ranges()(argument), "its argument is unbounded")
 
     def is_level(start: float, end: float) -> bool:
-        bounds = Ranges(m.facts, {argument: (start, end)})(m[index]) if start <= end else (0, 0)
+        bounds = m.ranges({argument: (start, end)})(m[index]) if start <= end else (0, 0)
         return bounds is not None and bounds[0] == bounds[1]
 
     reaches = (2**k for k in range(4, 12) if is_level(2**k, high) and is_level(low, -(2**k)))
     # Twice as far, so that no difference in rounding from our own bounds can matter.
     reach = 2 * m.need(next(reaches, None), "the index does not level off")
     arguments = np.arange(max(low, -reach), min(high, reach) + 1, dtype=np.int64)
-    found = m.need(evaluate(formula, m.workspace.model, {argument: arguments}), "it cannot be run")
-    indices = found[0].ravel()
+    try:
+        indices = evaluate(formula, m.facts.model, {argument: arguments})[0].ravel()
+    except CannotEvaluate:
+        return None
     m.require(
         len(indices) and -len(content) <= indices.min() <= indices.max() < len(content),
         "it is out of range",
@@ -52,7 +53,7 @@ def _formula(m: Match, result: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
     while frontier and len(nodes) < _MOST_NODES:
         producers = [value.producer() for value in frontier]
         known = [node for node in producers if node is not None and node.graph is m.graph]
-        latest = max(known, key=m.workspace.positions.__getitem__, default=None)
+        latest = max(known, key=m.position, default=None)
         if latest is None or kind(latest) not in ELEMENTWISE:
             break
         nodes.insert(0, latest)

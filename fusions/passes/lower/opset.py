@@ -1,9 +1,14 @@
+from collections.abc import Callable
+from functools import partial
+
 import onnx_ir as ir
 
 from fusions.analysis.schemas import signature, signature_of, type_name
-from fusions.graph import Type, attribute, attributes, kind, subgraphs, walk
+from fusions.graph import Type, attribute, attributes, kind, subgraphs
+from fusions.passes.repair.mending import mended
+from fusions.providers.loaders import loaders
 from fusions.providers.support import Cause
-from fusions.rewrite import Pass, Stage, Workspace, transform
+from fusions.rewrite import Editor, Match, Replacement, planner
 
 FLOOR, CEILING = 21, 27
 """Between these, a new version of an operator only adds types, attributes or inputs; except that
@@ -12,43 +17,43 @@ pooling changed how `ceil_mode` rounds."""
 _RENAMED = {"RMSNormalization": "SimplifiedLayerNormalization"}
 
 
-@transform(stage=Stage.LOWER)
-def opset_lowering(workspace: Workspace, this: Pass) -> bool:
-    """Lower the opset to 21 where kernels stop before the model's and every node allows it."""
-    model = workspace.model
-    if not FLOOR < workspace.opset <= CEILING or model.functions:
-        return False
-    workspace.refresh()
-    nodes, placement = list(walk(model.graph)), workspace.placement
-    stranded = [node for node in nodes if _is_past_a_cliff(workspace, node)]
-    if not stranded or not this.admits(workspace.target.provider):
-        return False
-    for opset in range(FLOOR, workspace.opset):
-        blocker = next(
-            (node for node in nodes if not _means_the_same(workspace, node, opset)), None
-        )
-        if blocker is None and any(placement.support.has_version(n, opset) for n in stranded):
-            for node in nodes:
-                _restate(node, opset)
-            model.opset_imports[""] = opset
-            return True
-        if blocker is not None and opset == FLOOR:
-            reason = f"it has no equal in opset {FLOOR}, where other operators have kernels"
-            workspace.journal.refusals.setdefault(blocker, {})[this.name] = reason
-    return False
+@planner(moves=True)
+def opset_lowering(editor: Editor) -> None:
+    """Lower the opset towards 21, where the target's kernels stop before the model's opset and
+    every node means the same in the older one."""
+    if not FLOOR < editor.opset <= CEILING or editor.facts.model.functions:
+        return
+    nodes = list(editor.nodes())
+    if not nodes or not editor.may_touch(nodes[0]):
+        return
+    for opset in (each for each in range(FLOOR, editor.opset) if _gains(editor, nodes, each)):
+        blocker = next((node for node in nodes if not _means_the_same(editor, node, opset)), None)
+        if blocker is not None:
+            editor.refuse(blocker, f"it has no equal in opset {opset}, where others have kernels")
+        elif editor.change_opset(opset, partial(_restate, opset=opset), _mend):
+            return
 
 
-def _is_past_a_cliff(workspace: Workspace, node: ir.Node) -> bool:
-    provider = workspace.target.provider
-    miss = provider and workspace.placement.support.miss(provider, node)
-    return bool(miss and miss.cause is Cause.VERSION)
+def _gains(editor: Editor, nodes: list[ir.Node], opset: int) -> bool:
+    """Return whether a release would load the model, or a node get a kernel, that does not now."""
+    known = (loaders().get(each.release) for each in editor.target.fallbacks if each.release)
+    if any(loader and opset <= loader.opset < editor.opset for loader in known):
+        return True
+    support = editor.placement.support
+    return any(
+        (miss := support.miss(profile, node))
+        and miss.cause is Cause.VERSION
+        and not support.miss(profile, node, opset)
+        for profile in editor.target.devices
+        for node in nodes
+    )
 
 
-def _means_the_same(workspace: Workspace, node: ir.Node, opset: int) -> bool:
-    new, old = signature_of(node, workspace.model), signature("", node.op_type, opset)
+def _means_the_same(editor: Editor, node: ir.Node, opset: int) -> bool:
+    facts = editor.facts
+    new, old = signature_of(node, facts.model), signature("", node.op_type, opset)
     if node.domain or (new is not None and old is not None and new.since == old.since):
         return True
-    facts = workspace.facts
     if kind(node) in _RENAMED:
         shape, scale = facts[node.inputs[0]].shape, facts[node.inputs[1]]
         same_type = scale.dtype == facts[node.inputs[0]].dtype
@@ -57,7 +62,7 @@ def _means_the_same(workspace: Workspace, node: ir.Node, opset: int) -> bool:
         )
     if new is None or old is None or old.standard is None or attribute(node, "ceil_mode"):
         return False
-    added = (name for name in attributes(node) if name not in old.standard.attributes)
+    added = (name for name in attributes(node) if name not in old.attributes)
     if any(attribute(node, name) != new.default(name) for name in added):
         return False
     arguments = [
@@ -72,15 +77,25 @@ def _means_the_same(workspace: Workspace, node: ir.Node, opset: int) -> bool:
         # Control flow has one type variable for values of many types.
         if bound.setdefault(formal, dtype) != dtype and not subgraphs(node):
             return False
-    return len(node.inputs) <= old.standard.max_input
+    return len(node.inputs) <= old.most_inputs
 
 
-def _restate(node: ir.Node, opset: int) -> None:
-    if node.domain:
-        return
-    old = signature("", node.op_type, opset)
-    if old is None:
-        node.op_type = _RENAMED[node.op_type]
-    elif old.standard is not None:
-        for name in attributes(node).keys() - old.standard.attributes.keys():
+def _restate(node: ir.Node, opset: int) -> Callable[[], None]:
+    op_type, settings = node.op_type, dict(node.attributes)
+    if not node.domain:
+        old = signature("", node.op_type, opset)
+        node.op_type = _RENAMED[op_type] if old is None else op_type
+        for name in settings.keys() - old.attributes.keys() if old and old.standard else ():
             del node.attributes[name]
+
+    def undo() -> None:
+        node.op_type = op_type
+        node.attributes.update(settings)
+
+    return undo
+
+
+def _mend(m: Match) -> Replacement:
+    """Build the node again, so that the guards ask of it all that they ask of a new one."""
+    m.shares = m.inherits = False
+    return dict(zip(m.root.outputs, mended(m, m.copy_all(m.root))))

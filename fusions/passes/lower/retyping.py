@@ -6,17 +6,19 @@ from functools import partial
 
 import onnx_ir as ir
 
+from fusions.analysis.fact import Fact
 from fusions.analysis.operators import COMPARISONS, RESHAPES, SELECTIONS
 from fusions.analysis.ranges import Ranges
 from fusions.graph import INTEGERS, Type, array, kind, operands, uses
 from fusions.passes.lower.formulas import FORMULAS
-from fusions.providers.traits import HOST_INPUTS
+from fusions.passes.repair.mending import mended
 from fusions.rewrite import Match, Refusal
 from fusions.rewrite.lengths import size
 from fusions.rewrite.reshaping import reshape
 
-LIMITS = {Type.INT32: 2**31, Type.FLOAT: 2**24}
-"""Each carrier holds every integer from minus this up to one less than it."""
+LIMITS = {Type.INT32: 2**31, Type.FLOAT: 2**11}
+"""Each type holds every integer from minus this up to one less than it. A float does so
+even after a converter has made it fp16."""
 
 _EXACT_IN_FLOAT = frozenset(
     {*SELECTIONS, *COMPARISONS, "Concat", "Where", "Min", "Max", "Clip", "Abs", "Neg", "Cast"}
@@ -31,14 +33,15 @@ def attempts(m: Match, ranges: Ranges) -> Iterator[Sequence[ir.Value]]:
     for inputs in _in_each_type(m, ranges):
         if inputs is not m.root.inputs:
             with contextlib.suppress(Refusal):
-                yield list(map(partial(_restored, m), m.copy_all(m.root, *inputs), m.root.outputs))
+                outputs = m.copy_all(m.root, *inputs)
+                yield mended(m, list(map(partial(_restored, m), outputs, m.root.outputs)))
         if formula is not None:
             with contextlib.suppress(Refusal):
-                yield [_restored(m, formula(m, *filter(None, inputs)), m.output)]
+                yield mended(m, [_restored(m, formula(m, *filter(None, inputs)), m.output)])
 
 
 def _in_each_type(m: Match, ranges: Ranges) -> Iterator[Sequence[ir.Value | None]]:
-    """Yield the root's inputs as they are, and then in each carrier that holds its values."""
+    """Yield the root's inputs as they are, and then in each narrower type that holds its values."""
     node, name, signature = m.root, kind(m.root), m.site().signature
     yield node.inputs
     variable = signature.input(1 if name == "Where" else 0)[1]
@@ -47,31 +50,30 @@ def _in_each_type(m: Match, ranges: Ranges) -> Iterator[Sequence[ir.Value | None
     if not slots or m.dtype(node.inputs[slots[0]]) not in (*INTEGERS, Type.BOOL):
         return
     typed = [*map(m.input, slots), *results]
-    for carrier, exact in ((Type.INT32, _EXACT_IN_INT32), (Type.FLOAT, _EXACT_IN_FLOAT)):
-        if name in exact and all(fits(m, ranges, value, carrier) for value in typed):
+    for narrower, exact in ((Type.INT32, _EXACT_IN_INT32), (Type.FLOAT, _EXACT_IN_FLOAT)):
+        if name in exact and all(fits(m, ranges, value, narrower) for value in typed):
             inputs = list(node.inputs)
             for slot in slots:
-                on_host = slot in HOST_INPUTS.get(name, ())
-                inputs[slot] = carried(m, m.input(slot), carrier, on_host=on_host)
+                on_host = slot in m.placement.host_inputs(node)
+                inputs[slot] = _narrowed(m, m.input(slot), narrower, on_host=on_host)
             yield inputs
 
 
-def fits(m: Match, ranges: Ranges, value: ir.Value, carrier: Type, depth: int = 6) -> bool:
-    """Return whether a carrier holds every element that the value has in a run that succeeds."""
-    limit = LIMITS[carrier]
+def fits(m: Match, ranges: Ranges, value: ir.Value, narrower: Type, depth: int = 6) -> bool:
+    """Return whether a type holds every element that the value has in a run that succeeds."""
+    limit = LIMITS[narrower]
     if ranges.within(value, -limit, limit - 1):
         return True
     if value.is_graph_output() or not depth or not uses(value):
         return False
     for reader, index in uses(value):
-        name, source = kind(reader), reader.inputs[0]
-        if name == "Gather" and index == 1 and (shape := m.fact(source).shape):
+        name = kind(reader)
+        if name == "Gather" and index == 1:
             # An index that is out of range makes the run fail.
-            bounded = m.sizes.bounds(shape[m.site(reader).axis(0, len(shape))])[1] <= limit
-            bounded |= carrier == Type.INT32
+            bounded = narrower == Type.INT32  # A float would not survive a change to fp16.
         elif name == "Add" or (name in RESHAPES and index == 0):
             rising = name != "Add" or all(ranges.within(v, 0, 2**62) for v in operands(reader))
-            bounded = rising and fits(m, ranges, reader.outputs[0], carrier, depth - 1)
+            bounded = rising and fits(m, ranges, reader.outputs[0], narrower, depth - 1)
         else:
             bounded = name == "Shape"
         if not bounded:
@@ -79,23 +81,20 @@ def fits(m: Match, ranges: Ranges, value: ir.Value, carrier: Type, depth: int = 
     return not all(kind(reader) == "Shape" for reader, _ in uses(value))
 
 
-def is_one_size(m: Match, value: ir.Value) -> bool:
+def is_one_size(fact: Fact, opset: int) -> bool:
     """Return whether a value is a single size, which can reach the device without a copy."""
-    fact = m.fact(value)
-    return fact.items is not None and len(fact.items) == 1 and m.workspace.opset >= 11
+    return fact.items is not None and len(fact.items) == 1 and opset >= 11
 
 
-def carried(m: Match, value: ir.Value, carrier: Type, *, on_host: bool = False) -> ir.Value:
+def _narrowed(m: Match, value: ir.Value, narrower: Type, *, on_host: bool = False) -> ir.Value:
     if (content := array(value)) is not None:
-        return m.constant(content.astype(carrier.numpy()))
-    if not on_host and is_one_size(m, value) and m.dtype(value) != Type.BOOL:
+        return m.constant(content.astype(narrower.numpy()))
+    if not on_host and is_one_size(m.fact(value), m.opset) and m.dtype(value) != Type.BOOL:
         # Range reads its bounds on the host and writes on the device.
         (item,) = m.fact(value).items or ()
         ends = (size(m, end, Type.INT32) for end in (item, item - 1))
-        counted = m.op.Range(*ends, -1)
-        m.facts[counted] = m.fact(counted)._replace(shape=(1,))
-        value = reshape(m, counted, m.shape(value))
-    return m.cast(value if m.dtype(value) == Type.BOOL else m.cast(value, Type.INT32), carrier)
+        value = reshape(m, m.vouch(m.op.Range(*ends, -1), (1,)), m.shape(value))
+    return m.cast(value if m.dtype(value) == Type.BOOL else m.cast(value, Type.INT32), narrower)
 
 
 def _restored(m: Match, new: ir.Value, old: ir.Value) -> ir.Value:

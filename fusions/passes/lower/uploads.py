@@ -1,22 +1,27 @@
 """Send all integer inputs to the device in one copy."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from fusions.analysis import dims
-from fusions.analysis.operators import COMPARISONS, VIEWS
+from fusions.analysis.operators import COMPARISONS, ELEMENTWISE, VIEWS
+from fusions.analysis.ranges import Ranges
 from fusions.analysis.views import view_chain
-from fusions.graph import Type, array, kind, operands, uses
-from fusions.passes.lower.retyping import LIMITS, fits
-from fusions.passes.simplify.slices import MAX_PARTS
+from fusions.graph import Type, array, constant, kind, operands, uses
 from fusions.providers.placement import pin
-from fusions.rewrite import Kind, Match, Replacement, Stage, any_op, rule
+from fusions.rewrite import Editor, Match, Replacement, planner
+from fusions.rewrite.checks import MODERATE
 from fusions.rewrite.lengths import sizes
+from fusions.rewrite.twins import is_repeatable
 
 _READERS = ("Gather", "Cast", *COMPARISONS)
 _SPREADS = (*VIEWS, "Expand", "Tile", "Slice")
+_INT32 = -(2**31), 2**31 - 1
 
 
 class Crossing(NamedTuple):
@@ -25,125 +30,150 @@ class Crossing(NamedTuple):
     source: ir.Value
     views: list[ir.Node]
     slot: int
+    needs_clip: bool = False
+    """The reader can tell a number that has wrapped round, but not one that was clipped."""
+    needs_check: bool = False
+    """The reader can tell both. The source is an attention mask, so it is expected to fit."""
 
 
-class Batch(NamedTuple):
-    sources: list[ir.Value]
-    parts: list[ir.Value]
-    """The sources on the device, once the first reader has built that."""
+@planner(moves=True)
+def upload_gathering(editor: Editor) -> None:
+    """Join token ids, masks and positions on the CPU, upload them once as int32, and split them
+    again on the device. Each upload costs as much as many kernels."""
+    target = editor.target
+    if target.enable_int64 or not target.cpu_fallback or not target.is_device:
+        return
+    groups: dict[object, dict[ir.Node, Crossing]] = defaultdict(dict)
+    for node in editor.nodes(*_READERS):
+        if (crossing := _crossing(editor, node)) is not None:
+            shape = editor.facts[crossing.source].shape or ()
+            groups[node.graph, shape[:-1]][node] = crossing
+    for group in groups.values():
+        _gather(editor, group)
 
 
-@rule(any_op(*_READERS), kind=Kind.LOWERING, stage=Stage.GATHER)
-def upload_gathering(m: Match) -> Replacement:
-    """Join token ids, masks and positions on the CPU, upload them once, and split them again.
+def _gather(editor: Editor, group: dict[ir.Node, Crossing]) -> None:
+    """Join sources along their last axis, if that saves an upload."""
+    assert editor.target.main is not None
+    most = (editor.target.main.limits.buffers or len(group) + 2) - 2
+    batch = list(dict.fromkeys(each.source for each in group.values()))[:most]
+    group = {node: each for node, each in group.items() if each.source in batch}
+    uploads = {n.inputs[1] if kind(n) == "Gather" else n.outputs[0] for n in group}
+    checked = {each.source for each in group.values() if each.needs_check}
+    clip = any(each.needs_clip and each.source not in checked for each in group.values())
+    edits = {node: partial(_read, crossing=c, batch=batch, clip=clip) for node, c in group.items()}
+    if len(uploads) > 1 and all(editor.would_apply(*each) for each in edits.items()):
+        for each in edits.items():
+            editor.apply(*each)
 
-    They travel as floats, and only those are taken whose readers cannot tell the difference.
-    """
-    if m.target.enable_int64 or not m.target.cpu_fallback:
-        return None
-    if (crossing := _crossing(m, m.root)) is None:
-        return None
-    key = upload_gathering, m.workspace.round, m.graph
-    if key not in m.workspace.memo:
-        m.workspace.memo[key] = _batches(m)
-    if m.root not in m.workspace.memo[key]:
-        return None
-    batch, index = m.workspace.memo[key][m.root]
-    if not batch.parts or not m.is_ready(batch.parts[0]):
-        batch.parts[:] = _parts(m, batch.sources)
-    value = batch.parts[index]
-    if _is_stacked(m, batch.sources):
-        value = m.op.Squeeze(value, axes=[0])
+
+def _read(m: Match, crossing: Crossing, batch: list[ir.Value], clip: bool) -> Replacement:
+    """Every reader builds the parts, and all but the first find them built."""
+    value = _part(m, batch, batch.index(crossing.source), clip)
+    if crossing.needs_check:
+        m.check_moderate(crossing.source)
     for node in crossing.views:
         value = m.copy(node, value)
     inputs = operands(m.root)
     if kind(m.root) in COMPARISONS:
-        inputs[1 - crossing.slot] = m.cast(inputs[1 - crossing.slot], Type.FLOAT)
-    inputs[crossing.slot] = m.cast(value, Type.INT32) if kind(m.root) == "Gather" else value
+        inputs[1 - crossing.slot] = m.cast(inputs[1 - crossing.slot], Type.INT32)
+    inputs[crossing.slot] = value
     return m.copy(m.root, *inputs)
 
 
-def _crossing(m: Match, node: ir.Node) -> Crossing | None:
-    placement, name, inputs = m.workspace.placement, kind(node), operands(node)
-    if name not in _READERS or pin(node):
-        return None
+def _part(m: Match, batch: list[ir.Value], index: int, clip: bool) -> ir.Value:
+    sources = [_computed_here(m, value) for value in batch]
+    axis, widths = len(m.shape(batch[0])) - 1, [m.shape(value)[-1] for value in batch]
+    # Split takes computed sizes only from opset 13, so before it they are joined on a new axis.
+    if stacked := len(batch) > 1 and m.opset < 13 and dims.static(widths) is None:
+        m.require(len(set(widths)) == 1, "Split takes computed sizes only from opset 13")
+        sources, axis, widths = [m.op.Unsqueeze(v, axes=[0]) for v in sources], 0, [1] * len(batch)
+    joined = m.op.Concat(*sources, axis=axis) if len(batch) > 1 else sources[0]
+    joined = m.cast(m.op.Clip(joined, *_INT32) if clip else joined, Type.INT32)
+    if len(batch) == 1:
+        return joined
+    split = dims.static(widths) or sizes(m, widths)
+    part = m.emit("Split", joined, outputs=len(batch), axis=axis, split=split)[index]
+    if not m.runs_on_device(part):
+        start, end = list(accumulate(widths, initial=0))[index : index + 2]
+        part = m.op.Slice(joined, sizes(m, [start]), sizes(m, [end]), [axis])
+        m.require(m.runs_on_device(part), "the device can neither split nor slice int32")
+        m.vouch(part, (1, *m.shape(batch[index])) if stacked else m.shape(batch[index]))
+    return m.op.Squeeze(part, axes=[0]) if stacked else part
+
+
+def _crossing(editor: Editor, node: ir.Node) -> Crossing | None:
+    placement, facts, name, inputs = editor.placement, editor.facts, kind(node), operands(node)
     slot = 1 if name == "Gather" or (name in COMPARISONS and inputs[0].is_initializer()) else 0
-    value, fact = inputs[slot], m.fact(inputs[slot])
-    if fact.dtype != Type.INT64 or fact.items is not None or value.is_initializer():
-        return None
-    limit = LIMITS[Type.FLOAT]
-    if name == "Gather":
-        shape = m.fact(inputs[0]).shape
-        rows = shape[m.site(node).axis(0, len(shape))] if shape else limit
-        exact = placement.on_device(node) and m.sizes.bounds(rows)[1] < limit
-    elif name == "Cast":
-        exact = m.fact(node.outputs[0]).dtype in (Type.FLOAT, Type.FLOAT16, Type.BOOL)
-        exact = exact or fits(m, m.ranges(), value, Type.FLOAT)
-    else:
-        other = array(inputs[1 - slot], limit=1)
-        exact = other is not None and all(abs(int(each)) < limit for each in other.flat)
-    readers = uses(node.outputs[0])
-    if not exact or (node.outputs[0].is_graph_output() and name != "Gather"):
-        return None
-    if name != "Gather" and not all(placement.reads_on_device(*use) for use in readers):
+    value, fact = inputs[slot], facts[inputs[slot]]
+    if fact.dtype != Type.INT64 or fact.items is not None or value.is_initializer() or pin(node):
         return None
     source, views = view_chain(value, _SPREADS)
-    shape = m.fact(source).shape
-    return Crossing(source, views, slot) if shape and _is_from_inputs(m, source) else None
+    if (
+        not facts[source].shape
+        or source.is_initializer()
+        or not _is_from_inputs(editor, source, node)
+    ):
+        return None
+    crossing = Crossing(source, views, slot)
+    if name == "Gather":  # An index beyond int32 would make the original fail.
+        return crossing if placement.on_device(node) else None
+    result = node.outputs[0]
+    if result.is_graph_output() or not all(placement.reads_on_device(*use) for use in uses(result)):
+        return None
+    if facts[result].dtype == Type.INT32 or Ranges(facts).within(value, *_INT32):
+        return crossing if name == "Cast" or _compares_with_small(inputs[1 - slot]) else None
+    if facts[result].dtype != Type.BOOL and name == "Cast":
+        return (
+            crossing._replace(needs_check=True) if _is_mask_or_positions(editor, source) else None
+        )
+    exact = editor.opset >= 12 and (name == "Cast" or _compares_with_small(inputs[1 - slot]))
+    return crossing._replace(needs_clip=True) if exact else None
 
 
-def _is_from_inputs(m: Match, value: ir.Value, depth: int = 8) -> bool:
+def _compares_with_small(other: ir.Value) -> bool:
+    content = array(other, limit=1)
+    return content is not None and all(abs(int(each)) < MODERATE for each in content.flat)
+
+
+def _is_mask_or_positions(editor: Editor, source: ir.Value) -> bool:
+    """Recognize an input that ends up in the scores of an attention, or as an angle."""
+    if not source.is_graph_input() or not editor.can_check:
+        return False
+    ends = ("Softmax", "MultiHeadAttention", "Cos", "Sin")
+    return any(node.op_type in ends for node in _downstream(source))
+
+
+def _downstream(source: ir.Value) -> Iterator[ir.Node]:
+    """Yield the nodes that a value reaches before any weight has mixed it with others."""
+    seen, pending = set[ir.Node](), [source]
+    while pending and len(seen) < 64:
+        for node in (node for node, _ in uses(pending.pop(0)) if node not in seen):
+            seen.add(node)
+            yield node
+            if kind(node) in (*_SPREADS, *ELEMENTWISE, "Concat") or _is_outer_product(node):
+                pending += node.outputs
+
+
+def _is_outer_product(node: ir.Node) -> bool:
+    factor = constant(node.inputs[0]) if kind(node) == "MatMul" else None
+    return factor is not None and factor.shape.numpy()[-1] == 1
+
+
+def _is_from_inputs(editor: Editor, value: ir.Value, reader: ir.Node, depth: int = 8) -> bool:
     """Return whether the CPU can compute a value before the device has done anything."""
     node = value.producer()
     if node is None:
-        return value.is_initializer() or value.graph is m.workspace.model.graph
-    if not depth or node.graph is not m.graph or m.workspace.placement.on_device(node):
+        return value.is_initializer() or value.graph is editor.facts.model.graph
+    if not depth or node.graph is not reader.graph or editor.placement.on_device(node):
         return False
-    repeatable = m.workspace.computation(node, m.graph) is not None
-    return repeatable and all(_is_from_inputs(m, each, depth - 1) for each in operands(node))
-
-
-def _batches(m: Match) -> dict[ir.Node, tuple[Batch, int]]:
-    """Group sources that can be joined along their last axis, if that saves an upload."""
-    groups: dict[dims.Shape, dict[ir.Node, ir.Value]] = defaultdict(dict)
-    for node in m.graph:
-        crossing = _crossing(m, node) if m.workspace.is_alive(node) else None
-        if crossing is not None and not crossing.source.is_initializer():
-            groups[m.shape(crossing.source)[:-1]][node] = crossing.source
-    batches: dict[ir.Node, tuple[Batch, int]] = {}
-    for sources in groups.values():
-        batch = Batch(list(dict.fromkeys(sources.values()))[:MAX_PARTS], [])
-        readers = [node for node, source in sources.items() if source in batch.sources]
-        uploads = {n.inputs[1] if kind(n) == "Gather" else n.outputs[0] for n in readers}
-        if len(uploads) > 1:
-            batches |= {node: (batch, batch.sources.index(sources[node])) for node in readers}
-    return batches
-
-
-def _parts(m: Match, batch: list[ir.Value]) -> list[ir.Value]:
-    sources = [_computed_here(m, value) for value in batch]
-    if len(sources) == 1:
-        return [m.cast(sources[0], Type.FLOAT)]
-    axis, widths = len(m.shape(batch[0])) - 1, [m.shape(value)[-1] for value in batch]
-    # The Split always states its sizes: JSEP takes wrong ones from a shape that is not fixed.
-    if _is_stacked(m, batch):
-        m.require(len(set(widths)) == 1, "Split takes computed sizes only from opset 13")
-        sources, axis, widths = [m.op.Unsqueeze(v, axes=[0]) for v in sources], 0, [1] * len(batch)
-    joined = m.cast(m.op.Concat(*sources, axis=axis), Type.FLOAT)
-    split = dims.static(widths) or sizes(m, widths)
-    return list(m.emit("Split", joined, outputs=len(batch), axis=axis, split=split))
-
-
-def _is_stacked(m: Match, batch: list[ir.Value]) -> bool:
-    """Return whether the sources are joined along a new axis, to give the Split fixed sizes."""
-    widths = [m.shape(value)[-1] for value in batch]
-    return len(batch) > 1 and m.workspace.opset < 13 and dims.static(widths) is None
+    earlier = (_is_from_inputs(editor, each, reader, depth - 1) for each in operands(node))
+    return is_repeatable(node.domain, node.op_type) and all(earlier)
 
 
 def _computed_here(m: Match, value: ir.Value) -> ir.Value:
     node = value.producer()
     if node is None or m.is_ready(value):
         return value
-    m.require(m.workspace.is_alive(node), "an input's computation has changed")
     inputs = (each and _computed_here(m, each) for each in node.inputs)
     return m.copy_all(node, *inputs)[value.index() or 0]

@@ -1,17 +1,23 @@
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import onnx_ir as ir
 
 from fusions.graph import attributes, graphs, initializer, kind
-from fusions.rewrite import Pass, Stage, Workspace, transform
+from fusions.rewrite import Editor, planner
 from fusions.weights import Tensor
 
 _PLAIN = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
 
-@transform(stage=Stage.NORMALIZE)
-def constant_lifting(workspace: Workspace, this: Pass) -> bool:
+@planner()
+def constant_lifting(editor: Editor) -> None:
     """Turn Constant nodes into initializers, as the runtime does on loading."""
-    model = workspace.model
+    editor.restructure(partial(_lift, may_touch=editor.may_touch))
+
+
+def _lift(model: ir.Model, may_touch: Callable[[ir.Node], bool]) -> bool:
     changed = model.ir_version < 4
     for graph in graphs(model.graph):
         if model.ir_version < 4:
@@ -22,7 +28,7 @@ def constant_lifting(workspace: Workspace, this: Pass) -> bool:
             tensor = _content(node) if kind(node) == "Constant" else None
             if tensor is None or (old := node.outputs[0]).is_graph_output():
                 continue
-            if this.may_touch(workspace, node):
+            if may_touch(node):
                 new = initializer(old.name, tensor)
                 graph.initializers.add(new)
                 old.replace_all_uses_with(new)

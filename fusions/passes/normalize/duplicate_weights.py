@@ -4,32 +4,32 @@ from collections.abc import Callable, Hashable, Iterable
 import onnx_ir as ir
 
 from fusions import weights
-from fusions.graph import Type, constant, drop_unread_initializers, graphs, uses
-from fusions.rewrite import Pass, Stage, Workspace, transform
+from fusions.graph import Type, constant, uses
+from fusions.rewrite import Editor, planner
 
 _SAMPLE = 1024
 
 
-@transform(stage=Stage.NORMALIZE)
-def weight_deduplication(workspace: Workspace, this: Pass) -> bool:
-    """Keep one of each set of equal constants. A large one is read only if its start matches."""
-    changed = False
-    for graph in graphs(workspace.model.graph):
+@planner()
+def weight_deduplication(editor: Editor) -> None:
+    """Keep one of each set of equal constants."""
+    duplicates: dict[ir.Value, ir.Value] = {}
+    for graph in editor.graphs():
         candidates = [
             value
             for value in graph.initializers.values()
             if (tensor := constant(value)) is not None
             and tensor.dtype != Type.STRING
             and not value.is_graph_output()
-            and all(this.may_touch(workspace, reader) for reader, _ in uses(value))
+            and all(editor.may_touch(reader) for reader, _ in uses(value))
         ]
-        for alike in _groups(candidates, _outline):
+        for alike in _groups(
+            candidates, _outline
+        ):  # A large one is read only if its start matches.
             small = _tensor(alike[0]).nbytes <= _SAMPLE
             for first, *rest in [alike] if small else _groups(alike, weights.digest):
-                for value in rest:
-                    value.replace_all_uses_with(first)
-        changed |= drop_unread_initializers(graph)
-    return changed
+                duplicates |= dict.fromkeys(rest, first)
+    editor.merge(duplicates)
 
 
 def _tensor(value: ir.Value) -> weights.Tensor:

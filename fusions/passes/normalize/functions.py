@@ -1,4 +1,5 @@
 import functools
+from collections.abc import Callable
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, NameFixPass
@@ -6,16 +7,19 @@ from onnx_ir.passes.common import InlinePass, NameFixPass
 from fusions.analysis.schemas import signature
 from fusions.errors import ModelError
 from fusions.graph import bodies, walk
-from fusions.rewrite import Pass, Stage, Workspace, transform
+from fusions.rewrite import Editor, planner
 
 MAX_INLINED_NODES = 1_000_000
 _MAX_CALL_DEPTH = 64
 
 
-@transform(stage=Stage.NORMALIZE)
-def function_inlining(workspace: Workspace, this: Pass) -> bool:
+@planner()
+def function_inlining(editor: Editor) -> None:
     """Inline local functions, as the runtime does before it places nodes."""
-    model = workspace.model
+    editor.restructure(functools.partial(_inline, may_touch=editor.may_touch))
+
+
+def _inline(model: ir.Model, may_touch: Callable[[ir.Node], bool]) -> bool:
     if not model.functions:
         return False
     if _inlined_size(model) > MAX_INLINED_NODES:
@@ -25,7 +29,7 @@ def function_inlining(workspace: Workspace, this: Pass) -> bool:
         for call in walk(graph):
             if (function := model.functions.get(call.op_identifier())) is not None:
                 outer = graph is model.graph
-                if not _is_plain(call, function) or (outer and not this.may_touch(workspace, call)):
+                if not _is_plain(call, function) or (outer and not may_touch(call)):
                     kept.add(call.op_identifier())
     if not InlinePass(lambda function: function.identifier() not in kept)(model).modified:
         return False

@@ -2,7 +2,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fusions.graph import FLOATS, INTEGERS, Type, attribute
-from fusions.rewrite import Kind, Match, Replacement, op, rule, var
+from fusions.rewrite import Match, Replacement, cleanup, op, var
 
 _PLAIN = FLOATS | INTEGERS | {Type.BOOL}
 
@@ -10,7 +10,7 @@ x, table = var(), var()
 inner = op.Cast(x, ...)
 
 
-@rule(op.Cast(inner, ...), kind=Kind.CLEANUP)
+@cleanup(op.Cast(inner, ...))
 def cast_chain_elimination(m: Match) -> Replacement:
     """Skip a Cast that can change no value. One that gives an output of the graph stays."""
     source, middle, final = m.dtype(m[x]), m.dtype(m[inner]), m.dtype(m.output)

@@ -6,57 +6,84 @@ import onnx_ir as ir
 
 from fusions import weights
 from fusions.analysis import dims
-from fusions.analysis.evaluate import evaluate
-from fusions.analysis.operators import QUANTIZERS, RANDOM, RESHAPES
-from fusions.graph import FLOATS, Array, Type, attribute, constant, operands, sole_reader, subgraphs
-from fusions.rewrite import Kind, Match, Replacement, any_op, rule
+from fusions.analysis.evaluate import CannotEvaluate, evaluate
+from fusions.analysis.facts import Facts
+from fusions.analysis.operators import BROADCASTS, QUANTIZERS, RANDOM, RESHAPES
+from fusions.graph import (
+    FLOATS,
+    Array,
+    Type,
+    attribute,
+    constant,
+    kind,
+    operands,
+    sole_reader,
+    subgraphs,
+    uses,
+)
+from fusions.rewrite import Match, Replacement, any_op, cleanup
+from fusions.rewrite.growth import NEGLIGIBLE
 from fusions.weights import Tensor
 
 MAX_GROWTH = 1 << 20
-"""Bytes that one fold may add to the model, beyond the constants that it frees."""
-MAX_TOTAL_GROWTH = 32 << 20
+"""Bytes that one fold may add, in the hope that later ones take them away again."""
 MAX_COMPUTED = 16 << 20
 """Bytes that one fold may read or produce in memory."""
 MAX_TOTAL_COMPUTED = 96 << 20
 
-_NEVER = RANDOM | QUANTIZERS | {"Constant", "DynamicQuantizeLinear", "ImageDecoder"}
+_NEVER = RANDOM | QUANTIZERS | {"DynamicQuantizeLinear", "ImageDecoder"}
 _SHRINKING = frozenset({"NonZero", "Unique", "Compress", "Slice", "Squeeze"})
 
 
-@rule(any_op(), kind=Kind.CLEANUP)
-def constant_folding(m: Match) -> Replacement:
-    """Compute what depends only on constants and on known sizes.
+def _is_decided(node: ir.Node, facts: Facts) -> bool:
+    if not node.inputs or (node.op_type == "Identity" and node.outputs[0].is_graph_output()):
+        return False
+    if dims.static(facts[node.outputs[0]].items) is not None:
+        return True
+    return all(value is None or constant(value) is not None for value in node.inputs)
 
-    Random values, overridable initializers and quantized weights are never folded, and the
-    model may grow by 1 MB a fold and 32 MB in all.
-    """
+
+@cleanup(any_op(where=_is_decided))
+def constant_folding(m: Match) -> Replacement:
+    """Compute what depends only on constants and on fixed sizes. Random values, overridable
+    initializers and quantized weights are never folded."""
     node, fact = m.root, m.fact(m.output)
-    if node.op_type == "Constant" or (node.op_type == "Identity" and m.output.is_graph_output()):
-        return None
     if (numbers := dims.static(fact.items)) is not None:
         content = np.array(numbers, m.dtype(m.output).numpy())
         return m.constant(content.reshape(dims.static(fact.shape) or ()))
-    tensors = []
-    for value in operands(node):
-        if (tensor := constant(value)) is None:
-            return None
-        tensors.append(tensor)
+    tensors = list(map(m.weight, operands(node)))
     if not tensors or node.domain or node.op_type in _NEVER or subgraphs(node):
         return None
     outputs = [value for value in node.outputs if value.name]
-    m.require(Type.STRING not in [*(t.dtype for t in tensors), *map(m.dtype, outputs)], "strings")
-    m.require(not _is_dequantizing(m, tensors[0]), "the weight is quantized")
-    produced = sum(_size(m, value, tensors) for value in outputs)
+    if Type.STRING in [*(t.dtype for t in tensors), *map(m.dtype, outputs)]:
+        return None
+    produced = _size(m, outputs, tensors)
     freed = sum(t.nbytes for v, t in zip(operands(node), tensors) if sole_reader(v) is node)
-    m.require(produced - freed <= MAX_GROWTH, "the model would grow")
+    if produced is None or produced - freed > MAX_GROWTH or _is_dequantizing(m, tensors[0]):
+        return None
+    if produced > NEGLIGIBLE and _is_broadcast_anyway(m):
+        return None
     if (lazy := _lazily(m, tensors[0])) is not None:
-        _spend(m, "growth", produced - freed, MAX_TOTAL_GROWTH)
         return m.constant(lazy)
-    m.require(max(produced, sum(t.nbytes for t in tensors)) <= MAX_COMPUTED, "it is too large")
-    _spend(m, "growth", produced - freed, MAX_TOTAL_GROWTH)
-    on_disk = any(isinstance(tensor, weights.Streamed) for tensor in tensors)
-    _spend(m, "memory", produced if on_disk else produced - freed, MAX_TOTAL_COMPUTED)
+    if max(produced, sum(t.nbytes for t in tensors)) > MAX_COMPUTED:
+        return None
+    if produced > NEGLIGIBLE and m.bytes_held + produced > MAX_TOTAL_COMPUTED:
+        return None
     return dict(zip(outputs, map(m.constant, _computed(m, outputs))))
+
+
+def _is_broadcast_anyway(m: Match) -> bool:
+    """`NoOpElimination` drops a broadcast that its readers imply, and needs to see it for that."""
+    return kind(m.root) in ("Expand", "ConstantOfShape") and all(
+        kind(reader) in BROADCASTS
+        and any(
+            each is not m.output
+            and not constant(each)
+            and m.fact(each).shape == m.fact(reader.outputs[0]).shape
+            for each in operands(reader)
+        )
+        for reader, _ in uses(m.output)
+    )
 
 
 def _is_dequantizing(m: Match, source: Tensor) -> bool:
@@ -64,18 +91,13 @@ def _is_dequantizing(m: Match, source: Tensor) -> bool:
     return narrow and m.dtype(m.output).bitwidth > 8
 
 
-def _size(m: Match, output: ir.Value, inputs: list[Tensor]) -> int:
-    shape = dims.static(m.fact(output).shape)
-    if shape is None:
-        m.require(m.root.op_type in _SHRINKING, "the size of its result is unknown")
-        return int(8 * inputs[0].size * max(1, len(inputs[0].shape)))
-    return math.ceil(math.prod(shape) * m.dtype(output).itemsize)
-
-
-def _spend(m: Match, budget: str, amount: int, limit: int) -> None:
-    spent = m.workspace.memo.get(budget, 0) + amount
-    m.require(amount <= 1024 or spent <= limit, f"the {budget} budget is spent")
-    m.workspace.memo[budget] = spent
+def _size(m: Match, outputs: list[ir.Value], inputs: list[Tensor]) -> int | None:
+    shapes = [dims.static(m.fact(value).shape) for value in outputs]
+    if None in shapes:
+        most = int(8 * inputs[0].size * max(1, len(inputs[0].shape))) * len(outputs)
+        return most if m.root.op_type in _SHRINKING else None
+    sizes = (math.prod(shape or ()) * m.dtype(v).itemsize for v, shape in zip(outputs, shapes))
+    return math.ceil(sum(sizes))
 
 
 def _lazily(m: Match, source: Tensor) -> Tensor | None:
@@ -96,12 +118,11 @@ def _lazily(m: Match, source: Tensor) -> Tensor | None:
 
 
 def _computed(m: Match, outputs: Sequence[ir.Value]) -> list[Array]:
-    key = m.workspace.computation(m.root, m.graph)
-    results: list[Array] | None = m.workspace.memo.get(key)
-    if results is None:
-        results = m.need(evaluate([m.root], m.workspace.model), "the runtime cannot compute it")
-        if sum(np.size(each) for each in results) <= 1024:
-            m.workspace.memo[key] = results
-    for value, content in zip(outputs, results):
-        m.require(getattr(content, "dtype", None) == m.dtype(value).numpy(), "NumPy lacks its type")
-    return results
+    try:
+        results = evaluate([m.root], m.facts.model)
+    except CannotEvaluate as reason:
+        if reason.is_general:
+            m.note(f"Some constants were left for the runtime to fold: {reason}.")
+        return []
+    types = [m.dtype(value).numpy() for value in outputs]
+    return results if [getattr(each, "dtype", None) for each in results] == types else []

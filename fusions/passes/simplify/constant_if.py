@@ -1,27 +1,36 @@
 import onnx_ir as ir
 
-from fusions.graph import attribute, detach, graphs, kind, subgraphs
-from fusions.rewrite import Pass, Stage, Workspace, transform
+from fusions.analysis.facts import taken_branch
+from fusions.graph import detach
+from fusions.rewrite import Editor, planner
 from fusions.rewrite.names import Names
 
 
-@transform(stage=Stage.SIMPLIFY)
-def constant_if_inlining(workspace: Workspace, this: Pass) -> bool:
+@planner()
+def constant_if_inlining(editor: Editor) -> None:
     """Replace an If whose condition is known by the branch that it takes."""
-    workspace.refresh()
-    changed = False
-    for graph in list(graphs(workspace.model.graph))[::-1] if "If" in workspace.kinds else ():
-        for node in [node for node in graph if kind(node) == "If" and len(subgraphs(node)) == 2]:
-            condition = workspace.facts[node.inputs[0]].items
-            if condition in ((0,), (1,)) and this.may_touch(workspace, node):
-                branch = attribute(node, "then_branch" if condition == (1,) else "else_branch")
-                if len(branch.outputs) == len(node.outputs) and not branch.inputs:
-                    _inline(graph, node, branch, workspace.names)
-                    changed = True
-    return changed
+    decided = [
+        (node, branch)
+        for node in editor.nodes("If")
+        if (branch := taken_branch(node, editor.facts)) is not None
+        and len(branch.outputs) == len(node.outputs)
+        and not branch.inputs
+        and editor.may_touch(node)
+    ]
+
+    def inline_all(model: ir.Model) -> bool:
+        names = Names(model)
+        for node, branch in decided:  # The inner ones come first.
+            inline_branch(node, branch, names)
+        return True
+
+    if decided:
+        editor.restructure(inline_all)
 
 
-def _inline(graph: ir.Graph, node: ir.Node, branch: ir.Graph, names: Names) -> None:
+def inline_branch(node: ir.Node, branch: ir.Graph, names: Names) -> None:
+    graph = node.graph
+    assert graph is not None
     results, body, constants = (
         list(branch.outputs),
         list(branch),

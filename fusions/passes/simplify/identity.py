@@ -1,10 +1,10 @@
 from fusions.graph import array, is_used, operand
-from fusions.rewrite import Kind, Match, Replacement, any_op, op, rule, var
+from fusions.rewrite import Match, Replacement, any_op, cleanup, op, var
 
 x = var()
 
 
-@rule(op.Identity(x), kind=Kind.CLEANUP)
+@cleanup(op.Identity(x))
 def identity_elimination(m: Match) -> Replacement:
     """Remove Identity, and Dropout that is not training."""
     return m[x]
@@ -16,5 +16,5 @@ def _dropout(m: Match) -> Replacement:
         training = array(flag, limit=1)
         m.require(training is not None and not training.any(), "it may be training")
     m.require(not any(map(is_used, m.root.outputs[1:])), "its mask is read")
-    m.require(m.workspace.opset >= 7, "it is training unless marked otherwise")
+    m.require(m.opset >= 7, "it is training unless marked otherwise")
     return m.input()

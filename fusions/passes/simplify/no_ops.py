@@ -3,7 +3,7 @@ import onnx_ir as ir
 from fusions.analysis.operators import BROADCASTS, RESHAPES
 from fusions.analysis.shapes import slice_bounds
 from fusions.graph import FLOATS, INTEGERS, Type, array, attribute, operands, producer
-from fusions.rewrite import Kind, Match, Replacement, any_op, op, rule, var
+from fusions.rewrite import Match, Replacement, any_op, cleanup, op, var
 
 # The operand that changes nothing, and whether it may also stand on the left.
 _NEUTRAL = {"Add": (0, True), "Mul": (1, True), "And": (1, True), "Or": (0, True)}
@@ -12,7 +12,7 @@ _NEUTRAL |= {"Sub": (0, False), "Div": (1, False), "Pow": (1, False)}
 x = var()
 
 
-@rule(any_op(*RESHAPES, "Expand", "Tile"), kind=Kind.CLEANUP)
+@cleanup(any_op(*RESHAPES, "Expand", "Tile"))
 def no_op_elimination(m: Match) -> Replacement:
     """Remove operators that return their input, and broadcasts that the next operator implies."""
     return m.input() if m.shape(m.input()) == m.shape(m.output) else None

@@ -1,13 +1,13 @@
 from fusions.analysis import dims
 from fusions.analysis.items import ITEM_RULES
 from fusions.graph import Type, constant, operands, uses
-from fusions.rewrite import Kind, Match, Replacement, any_op, op, reshaping, rule, var
+from fusions.rewrite import Match, Replacement, any_op, cleanup, op, reshaping, var
 from fusions.rewrite.lengths import size, sizes
 
 x, target = var(), var()
 
 
-@rule(any_op(*ITEM_RULES), kind=Kind.CLEANUP)
+@cleanup(any_op(*ITEM_RULES))
 def shape_simplification(m: Match) -> Replacement:
     """Give Reshape a constant target where one is right for every size, and compute the shape
     arithmetic that remains once, from the model's inputs."""

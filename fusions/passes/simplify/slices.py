@@ -6,17 +6,16 @@ from fusions.analysis.operators import RESHAPES, VIEWS
 from fusions.analysis.shapes import slice_bounds
 from fusions.analysis.views import Part, part_of, permutation
 from fusions.graph import FLOATS, attribute, constant, kind, operands, producer, sole_reader, uses
-from fusions.rewrite import Kind, Match, Replacement, any_op, op, reshaping, rule, var
+from fusions.rewrite import Match, Replacement, any_op, cleanup, op, reshaping, var
 
-MAX_PARTS = 6
-"""WebGPU guarantees a shader only eight buffers."""
+_MOST_READERS = 64
 
 x = var()
 inner = op.Slice(x, ...)
 moved = op.Transpose(x, ...)
 
 
-@rule(any_op("Slice", "Gather"), kind=Kind.CLEANUP)
+@cleanup(any_op("Slice", "Gather"))
 def slice_merging(m: Match) -> Replacement:
     """Merge nested Slices and nested Concats, and turn Slices that tile an axis into a Split."""
     source = m.input()
@@ -25,14 +24,14 @@ def slice_merging(m: Match) -> Replacement:
     if (own := part_of(m.output, m.facts)) is None:
         return None
     parts: dict[int, Part] = {own.start: own}
-    for reader, index in islice(uses(source), 4 * MAX_PARTS):
+    for reader, index in islice(uses(source), _MOST_READERS):
         if index == 0 and kind(reader) == kind(m.root) and reader.graph is m.graph:
             part = part_of(reader.outputs[0], m.facts)
             if part is not None and part.axis == own.axis:
                 parts.setdefault(part.start, part)
     tiles = [parts[start] for start in sorted(parts)]
     ends = [tile.start + tile.length for tile in tiles]
-    if [0, *ends] != [*sorted(parts), m.shape(source)[own.axis]] or not 1 < len(tiles) <= MAX_PARTS:
+    if [0, *ends] != [*sorted(parts), m.shape(source)[own.axis]] or len(tiles) < 2:
         return None
     m.require(all(tile.step == 1 and tile.length for tile in tiles), "a slice has a step")
     m.include(*(tile.node for tile in tiles))
@@ -69,7 +68,7 @@ def _nested_concats(m: Match) -> Replacement:
             inputs += operands(node)
         else:
             inputs.append(value)
-    if len(m.nodes) == 1 or len(inputs) > MAX_PARTS or m.output.is_graph_output():
+    if len(m.nodes) == 1 or m.output.is_graph_output():
         return None
     return m.op.Concat(*inputs, axis=attribute(m.root, "axis"))
 

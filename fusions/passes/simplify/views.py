@@ -7,14 +7,14 @@ from fusions.analysis.layout import Layout, inverted
 from fusions.analysis.operators import UNARY, VIEWS
 from fusions.analysis.views import count_transposes, layout_of, permutation, view_chain
 from fusions.graph import operands, sole_reader
-from fusions.rewrite import Kind, Match, Replacement, any_op, op, rule, var
+from fusions.rewrite import Match, Replacement, any_op, cleanup, op, var
 from fusions.rewrite.reshaping import reshape, transpose
 
 x = var()
 inner = op.Transpose(x, ...)
 
 
-@rule(op.Transpose(inner, ...), kind=Kind.CLEANUP)
+@cleanup(op.Transpose(inner, ...))
 def view_merging(m: Match) -> Replacement:
     """Reduce any chain of Reshape, Squeeze, Unsqueeze, Flatten and Transpose to the fewest."""
     first, second = permutation(m.node(inner), m.facts), permutation(m.root, m.facts)

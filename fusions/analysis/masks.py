@@ -1,0 +1,253 @@
+"""What an attention bias amounts to, found by working out a formula for one of its elements."""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from fusions.analysis import dims
+from fusions.analysis.dims import Atom, Dim, Expr, Shape, Unknowable
+from fusions.analysis.fact import Site
+from fusions.analysis.facts import Facts
+from fusions.analysis.operators import RESHAPES
+from fusions.analysis.shapes import slice_bounds
+from fusions.analysis.views import permutation
+from fusions.graph import FLOATS, Type, array, kind, operands
+
+_MOST_STEPS, _MOST_TESTS = 200, 4
+
+
+class Mask(NamedTuple):
+    """Where `padding` is all ones, the bias is 0 for each key that a query sees, hiding the rest.
+
+    The queries are the last of the keys.
+    """
+
+    causal: bool
+    """Whether a query sees no key after itself."""
+    window: int | None
+    """How many keys it sees at most, itself included."""
+    padding: ir.Value | None
+    """An integer or boolean input that can hide further keys."""
+
+
+class Cases(NamedTuple):
+    """A number that depends on whether some formulas of the position are at least 0."""
+
+    tests: tuple[Dim, ...]
+    number: Callable[[dict[Dim, bool]], float]
+
+
+Element = Dim | Cases
+
+_ARITHMETIC: dict[str, Callable[..., float]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Min": min,
+    "Max": max,
+    "And": lambda a, b: a and b,
+    "Or": lambda a, b: a or b,
+    "Not": operator.not_,
+    "Where": lambda condition, a, b: a if condition else b,
+    "Equal": operator.eq,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+}
+_ORDERS: dict[str, Callable[[Dim, Dim], Dim]] = {
+    "Less": lambda a, b: b - a - 1,
+    "LessOrEqual": lambda a, b: b - a,
+    "Greater": lambda a, b: a - b - 1,
+    "GreaterOrEqual": lambda a, b: a - b,
+}
+
+
+def mask_of(facts: Facts, bias: ir.Value, scores: Shape) -> Mask | None:
+    """Read a bias that is broadcast to [batch, heads, queries, keys]. None if it is no mask."""
+    position = [dims.of(Atom(-1 - axis, "bhqk"[axis])) for axis in range(4)]
+    reader = _Reader(facts)
+    try:
+        cases = _as_cases(reader.broadcast(bias, position, scores))
+    except Unknowable:
+        return None
+    ahead = position[3] - position[2] - (scores[3] - scores[2])
+    ends = _band(cases, ahead, facts[bias].dtype) if len(reader.padding) < 2 else None
+    if ends is None or ends[1] not in (0, math.inf) or (ends[0] > -math.inf and ends[1]):
+        return None
+    window = None if ends[0] == -math.inf else 1 - int(ends[0])
+    return Mask(ends[1] == 0, window, next(iter(reader.padding), None))
+
+
+def _band(cases: Cases, ahead: Dim, dtype: Type | None) -> tuple[float, float] | None:
+    """Return how far a key may be ahead of its query, at the least and at the most, to be seen."""
+    steps: dict[Dim, tuple[int, int]] = {}
+    for test, sign in itertools.product(cases.tests, (1, -1)):
+        if isinstance(rest := test - ahead * sign, int):
+            steps[test] = sign, rest
+    if len(steps) < len(cases.tests) or dtype not in FLOATS:
+        return None
+    edges = {
+        edge + step
+        for sign, rest in steps.values()
+        for edge in [-sign * rest]
+        for step in (-1, 0, 1)
+    }
+    points = sorted(edges | {0})
+    found = [
+        cases.number({t: sign * p + rest >= 0 for t, (sign, rest) in steps.items()}) for p in points
+    ]
+    hiding = max(float(np.finfo(dtype.numpy()).min), -1e30) if dtype else 0
+    seen = [index for index, number in enumerate(found) if number == 0]
+    if not all(number == 0 or number <= hiding for number in found) or found[points.index(0)]:
+        return None
+    if seen != list(range(seen[0], seen[-1] + 1)):
+        return None
+    first = points[seen[0]] if seen[0] else -math.inf
+    return first, points[seen[-1]] if seen[-1] < len(points) - 1 else math.inf
+
+
+class _Reader:
+    """Works out elements by their position. Every integer input is taken to hold ones."""
+
+    def __init__(self, facts: Facts) -> None:
+        self._facts, self._steps = facts, 0
+        self.padding: dict[ir.Value, None] = {}
+
+    def broadcast(self, value: ir.Value, at: Sequence[Dim], shape: Shape) -> Element:
+        own = self._shape(value)
+        pairs = list(zip(own[::-1], shape[::-1], at[::-1]))[::-1]
+        if len(own) > len(shape):
+            raise Unknowable
+        return self.element(
+            value, [0 if have == 1 else i if have == want else _lost() for have, want, i in pairs]
+        )
+
+    def element(self, value: ir.Value, at: Sequence[Dim]) -> Element:
+        self._steps += 1
+        fact, node = self._facts[value], value.producer()
+        if self._steps > _MOST_STEPS:
+            raise Unknowable
+        if fact.items is not None and len(set(fact.items)) == 1:
+            return fact.items[0]
+        if node is None:
+            return self._leaf(value)
+        site = self._facts.site(node)
+        if site is None:
+            raise Unknowable
+        name, inputs = kind(node), operands(node)
+        if name in _ARITHMETIC:
+            given = [self.broadcast(each, at, self._shape(value)) for each in inputs]
+            return _combined(name, given, fact.dtype)
+        if name in ("Cast", "Identity", "Expand"):
+            return _converted(self.broadcast(inputs[0], at, self._shape(value)), fact.dtype)
+        return self._moved(site, value, list(at))
+
+    def _moved(self, site: Site, value: ir.Value, at: list[Dim]) -> Element:
+        name, source = kind(site.node), operands(site.node)[0]
+        if name in RESHAPES:
+            return self.element(source, self._unravelled(at, self._shape(value), site.shape()))
+        if name == "Transpose":
+            perm = permutation(site.node, self._facts)
+            return self.element(source, [at[perm.index(axis)] for axis in range(len(at))])
+        if name == "Range":
+            return site.items("start")[0] + at[0] * site.items("delta")[0]
+        if name == "ConstantOfShape":
+            fill = site.attribute("value")
+            return _number(0 if fill is None else fill.numpy().ravel()[0].item())
+        if name == "Slice":
+            for axis, span in slice_bounds(site).items():
+                if span is None:
+                    raise Unknowable
+                at[axis] = span[0] + at[axis] * span[2]
+            return self.element(source, at)
+        if name == "Trilu":
+            distance = at[-1] - at[-2] - (site.items("k")[0] if site.has("k") else 0)
+            kept = _test(distance if site.attribute("upper", 1) else -distance)
+            return _combined("Where", [kept, self.element(source, at), 0], None)
+        if name in ("Gather", "GatherND") and self._is_ones(source):
+            return _number(1)
+        raise Unknowable
+
+    def _is_ones(self, value: ir.Value) -> bool:
+        """Any selection from a tensor of ones is ones."""
+        found = _as_cases(self.element(value, [_lost() for _ in self._shape(value)]))
+        return not found.tests and found.number({}) == 1
+
+    def _leaf(self, value: ir.Value) -> Element:
+        content = array(value, limit=1 << 12)
+        if content is not None and content.size and (content == content.flat[0]).all():
+            return _number(content.flat[0].item())
+        if not value.is_graph_input() or self._facts[value].dtype in FLOATS:
+            raise Unknowable
+        self.padding[value] = None
+        return _number(1)
+
+    def _unravelled(self, at: list[Dim], shape: Shape, source: Shape) -> list[Dim]:
+        """Follow a reshape that only adds and drops axes of length 1; others lose the position."""
+        if [dim for dim in shape if dim != 1] != [dim for dim in source if dim != 1]:
+            return [_lost() for _ in source]
+        kept = iter(index for index, dim in zip(at, shape) if dim != 1)
+        return [0 if dim == 1 else next(kept) for dim in source]
+
+    def _shape(self, value: ir.Value) -> Shape:
+        if (shape := self._facts[value].shape) is None:
+            raise Unknowable
+        return shape
+
+
+def _lost() -> Dim:
+    """Return a coordinate about which nothing is known. What depends on it is no mask."""
+    return dims.of(Atom(-5, ""))
+
+
+def _number(number: float) -> Cases:
+    return Cases((), lambda _: number)
+
+
+def _test(formula: Dim) -> Cases:
+    if isinstance(formula, int):
+        return _number(formula >= 0)
+    return Cases((formula,), lambda answers: answers[formula])
+
+
+def _as_cases(element: Element) -> Cases:
+    if isinstance(element, Expr):
+        raise Unknowable
+    return _number(element) if isinstance(element, int) else element
+
+
+def _converted(element: Element, dtype: Type | None) -> Element:
+    if not isinstance(element, Cases):
+        if dtype in (Type.INT32, Type.INT64):
+            return element
+        element = _as_cases(element)
+    if dtype is None or dtype not in (*FLOATS, Type.BOOL, Type.INT32, Type.INT64):
+        raise Unknowable
+    inner, numpy_type = element.number, dtype.numpy()
+
+    def number(answers: dict[Dim, bool]) -> float:
+        with np.errstate(all="ignore"):
+            return float(np.float64(inner(answers)).astype(numpy_type))
+
+    return Cases(element.tests, number)
+
+
+def _combined(name: str, given: list[Element], dtype: Type | None) -> Element:
+    formulas = [each for each in given if not isinstance(each, Cases)]
+    if len(formulas) == len(given) and name in ("Add", "Sub", "Mul", "Neg"):
+        return _ARITHMETIC[name](*formulas)  # type: ignore[return-value]
+    if len(formulas) == len(given) and name in _ORDERS:
+        return _test(_ORDERS[name](*formulas))
+    parts = list(map(_as_cases, given))
+    tests = tuple(dict.fromkeys(test for part in parts for test in part.tests))
+    if len(tests) > _MOST_TESTS:
+        raise Unknowable
+    found = Cases(tests, lambda answers: _ARITHMETIC[name](*(p.number(answers) for p in parts)))
+    return found if dtype is None else _converted(found, dtype)

@@ -1,0 +1,44 @@
+"""How large a size gets on ordinary inputs, which no run-time check may stop."""
+
+from collections import Counter
+
+from fusions.analysis import dims
+from fusions.analysis.dims import Atom, Dim
+from fusions.analysis.facts import Facts
+from fusions.graph import FLOATS
+
+SIDE = 2048
+"""Of an image."""
+PROMPT, CONTEXT = 512, 8192
+"""Tokens: for what grows with the square of their number, and for what grows in proportion."""
+
+
+def reaches(facts: Facts, size: Dim) -> int:
+    """Evaluate a size at a batch of 1."""
+    batches, sides = _roles(facts)
+    tokens = dims.leaves(size) - batches - sides
+
+    def at(length: int) -> int:
+        # A length that the analysis lost in a model of images may count all pixels.
+        unknown = SIDE * SIDE if sides and len(tokens) == 1 else SIDE if sides else length
+        lengths = {atom: unknown if atom.is_inner else length for atom in tokens}
+        return dims.evaluate(size, lengths | dict.fromkeys(sides, SIDE) | dict.fromkeys(batches, 1))
+
+    degree = max(
+        sum(not atom.leaves.isdisjoint(tokens) for atom in m) for m in dims.terms(size) or [()]
+    )
+    return at(CONTEXT if degree < 2 else PROMPT)
+
+
+def _roles(facts: Facts) -> tuple[set[Atom], set[Atom]]:
+    """A side is one of several free axes of a float input, and no axis of another kind of input."""
+    batches: set[Atom] = set()
+    as_side, elsewhere = Counter[Atom](), Counter[Atom]()
+    for value in facts.model.graph.inputs:
+        shape = facts[value].shape or ()
+        first, *rest = [dims.as_atom(dim) for dim in shape] or [None]
+        batches.update([first] if first and rest else [])
+        free = [atom for atom in rest if atom is not None]
+        is_image = len(shape) > 3 and len(free) > 1 and facts[value].dtype in FLOATS
+        (as_side if is_image else elsewhere).update(free)
+    return batches - elsewhere.keys() - as_side.keys(), as_side.keys() - elsewhere.keys()

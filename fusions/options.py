@@ -1,0 +1,29 @@
+"""The keyword arguments of the library, which are named after the command's flags."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import TypedDict
+
+from fusions.interop import PathLike
+from fusions.pipeline import Pipeline, Progress
+
+
+class TargetOptions(TypedDict, total=False):
+    runtime: str | Sequence[str]
+    kernels: PathLike | None
+    enable_int64: bool
+    adapter: str
+    cpu_fallback: bool
+    graph_capture: bool
+    binding_limit: int | None
+
+
+class Options(TargetOptions, total=False):
+    level: int
+    only: Collection[str]
+    skip: Collection[str]
+    pipeline: Pipeline
+    assign: Mapping[str, str]
+    dims: Mapping[str, int]
+    input_shapes: Mapping[str, Sequence[int]]
+    ignore_dim_names: bool
+    progress: Progress

@@ -1,0 +1,15 @@
+from fusions.passes.attention import absorbing, core, transposed
+from fusions.passes.attention.operator import recognized
+from fusions.rewrite import Match, Replacement, rule
+
+
+@rule(core.attended)
+def attention_fusion(m: Match) -> Replacement:
+    """Recognize softmax(scale * Q K^T + mask) V in any spelling, with its cache, its shared heads
+    and its rotary embedding. `AttentionLowering` then picks the kernel."""
+    return core.recognize(m)
+
+
+attention_fusion.rule(recognized)(absorbing.absorb)
+attention_fusion.rule(transposed.over_rows)(transposed.softmax_over_rows)
+attention_fusion.rule(transposed.of_swapped)(transposed.softmax_of_swapped)

@@ -1,0 +1,16 @@
+from fusions.passes.attention import kernels
+from fusions.passes.attention.operator import Attention, recognized
+from fusions.rewrite import Match, Refusal, Replacement, lowering
+
+
+@lowering(recognized)
+def attention_lowering(m: Match) -> Replacement:
+    """Give each recognized attention the fastest kernel that is right on the target:
+    GroupQueryAttention, MultiHeadAttention, or separate operators."""
+    attention = Attention.of(m)
+    try:
+        outputs = kernels.fused(m, attention)
+    except Refusal:
+        m.keep_only(())
+        outputs = kernels.plain(m, attention)
+    return dict(zip(m.root.outputs, outputs))

@@ -1,0 +1,115 @@
+"""Which hazards a node has on the profiles of a target."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from fusions.analysis.dims import Unknowable
+from fusions.analysis.fact import Site
+from fusions.graph import kind
+from fusions.providers.hazard import Answer, Bound, Device, Hazard, answer, exceeds
+from fusions.providers.placement import Placement, pin
+from fusions.providers.profile import Profile
+
+
+class Finding(NamedTuple):
+    hazard: Hazard
+    profile: Profile
+    """The newest profile that has the hazard, and would run the node."""
+    answer: Answer
+    bounds: list[Bound]
+    """If there are any, the node is safe whenever they hold."""
+
+    def __str__(self) -> str:
+        return f"{self.hazard.name}: {self.hazard.effect}"
+
+
+class Exposure:
+    def __init__(self, placement: Placement, *, only_mended: bool = False) -> None:
+        """`only_mended` keeps to the hazards that some later release no longer has."""
+        self._placement, self._target, self._facts = placement, placement.target, placement.facts
+        self._by_op: dict[str, dict[Hazard, list[Profile]]] = defaultdict(lambda: defaultdict(list))
+        for profile in (*self._target.bystanders, *self._target.required):
+            for hazard in (h for h in profile.hazards if h.releases.last or not only_mended):
+                for op in hazard.ops:
+                    self._by_op[op][hazard].append(profile)
+
+    def of(self, node: ir.Node, graph: ir.Graph | None = None) -> list[Finding]:
+        """Return what the target cannot accept in a node."""
+        found = self.anywhere(node, graph)
+        if not found:
+            return found
+        stopped = _stopped(found)
+        return [each for each in found if self._counts(each, stopped)]
+
+    def anywhere(self, node: ir.Node, graph: ir.Graph | None = None) -> list[Finding]:
+        """Also return the errors with which a node stops on bystanders."""
+        found = []
+        hazards = self._by_op.get(kind(node))
+        site = self._facts.site(node, graph) if hazards else None
+        for hazard, profiles in hazards.items() if hazards and site else ():
+            assert site is not None
+            verdict, bounds = self._ask(hazard, site, profiles[-1])
+            if verdict and (profile := self._running(node, profiles)):
+                found.append(Finding(hazard, profile, verdict, bounds))
+        return found
+
+    def forget(self) -> None:
+        """The model has changed, and may now stop on other providers."""
+        vars(self).pop("_stopped_by_model", None)
+
+    def add(self, nodes: Iterable[ir.Node]) -> None:
+        """These nodes have joined the model."""
+        if "_stopped_by_model" in vars(self):
+            certain = (node for node in nodes if node.graph is self._facts.model.graph)
+            self._stopped_by_model |= _stopped([f for n in certain for f in self.anywhere(n)])
+
+    def _counts(self, finding: Finding, stopped: set[str]) -> bool:
+        if finding.profile in self._target.required:
+            return True
+        if finding.profile.provider in stopped:
+            return not finding.hazard.silent and self._target.is_browser
+        if finding.hazard.silent:
+            return self._target.is_browser or finding.profile.provider not in self._stopped_by_model
+        return self._target.is_browser and not finding.hazard.costly
+
+    @functools.cached_property
+    def _stopped_by_model(self) -> set[str]:
+        nodes = (node for node in self._facts.model.graph if node.inputs)
+        return _stopped([finding for node in nodes for finding in self.anywhere(node)])
+
+    def _ask(self, hazard: Hazard, site: Site, profile: Profile) -> tuple[Answer, list[Bound]]:
+        target = self._target
+        on = Device(self._facts, target.limits_of(profile), target.adapter, target.graph_capture)
+        try:
+            verdict = hazard.applies(site, on)
+        except Unknowable:
+            return Answer.MAYBE, []
+        if not isinstance(verdict, list):
+            return answer(verdict), []
+        answers = {bound: exceeds(site, bound.size, bound.most) for bound in verdict}
+        return max(answers.values(), default=Answer.NO), [b for b in answers if answers[b]]
+
+    def _running(self, node: ir.Node, profiles: list[Profile]) -> Profile | None:
+        owner, support = pin(node), self._placement.support
+        for profile in reversed(profiles):
+            wanted = not profile.has_own_memory or owner in (
+                None,
+                profile.provider,
+                self._target.provider,
+            )
+            if wanted and support.miss(profile, node) is None:
+                return profile
+        return None
+
+
+def _stopped(findings: list[Finding]) -> set[str]:
+    """Return the providers on which, in every release, some node is sure to stop the run."""
+    return {
+        each.profile.provider
+        for each in findings
+        if each.answer is Answer.YES and not each.hazard.silent and not any(each.hazard.releases)
+    }

@@ -1,0 +1,121 @@
+"""What several providers have in common, since their kernels share an origin."""
+
+import math
+
+import onnx_ir as ir
+
+from fusions.analysis.dims import Dim
+from fusions.analysis.fact import Site
+from fusions.analysis.operators import REDUCTIONS
+from fusions.analysis.ranges import Ranges
+from fusions.graph import FP16_MAX, Type, kind, operand, result
+from fusions.providers.hazard import (
+    Answer,
+    Device,
+    Limits,
+    all_of,
+    any_of,
+    differs,
+    equals,
+    fused,
+)
+from fusions.providers.profile import Costs
+
+MHA, GQA, PACKED_ATTENTION = map(fused, ("MultiHeadAttention", "GroupQueryAttention", "Attention"))
+SKIP_NORMS = SKIP_LAYER_NORM, SKIP_RMS_NORM = (
+    fused("SkipLayerNormalization"),
+    fused("SkipSimplifiedLayerNormalization"),
+)
+
+HOST_INPUTS: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("Reshape", "Expand", "Squeeze", "Unsqueeze", "Split", "Tile"), (1,)),
+    **dict.fromkeys(("CumSum", "TopK", "Trilu", *REDUCTIONS), (1,)),
+    "Clip": (1, 2),
+    "DFT": (1, 2),
+    "Pad": (1, 2, 3),
+    "Resize": (1, 2, 3),
+    "Slice": (1, 2, 3, 4),
+    "Range": (0, 1, 2),
+    "If": (0,),
+    "Loop": (0, 1),
+    "ConstantOfShape": (0,),
+    GQA: (6,),
+}
+HOST_OUTPUTS = frozenset({"Shape", "Size"})
+
+WEB_LIMITS = Limits(binding_bytes=128 << 20, buffers=8, longest_axis=2**28)
+"""The least that the WebGPU standard allows a device."""
+WEB_COSTS = Costs(upload=2, readback=3, long_attention=384 * 384)
+
+
+def web_veto(node: ir.Node) -> str | None:
+    if kind(node) == PACKED_ATTENTION:
+        _, _, _, mask, past, _, past_length = (operand(node, index) for index in range(7))
+        if mask is not None:
+            return "it has a mask_index"
+        if past is not None or past_length is not None or result(node, 1):
+            return "it has a past or a present"
+    return None
+
+
+def packed_qkv(node: Site, on: Device) -> bool:
+    """The kernel rejects packed QKV and packed KV."""
+    return not node.has("value")
+
+
+def key_padding_mask(node: Site, on: Device) -> bool:
+    """The kernel rejects `key_padding_mask`."""
+    return node.has("key_padding_mask")
+
+
+def unequal_split_heads(node: Site, on: Device) -> Answer | bool:
+    """Keys and values that come with their heads split must have one head size."""
+    if not node.has("value") or len(node.shape("key")) != 4:
+        return False
+    return differs(node, node.length("key", 3), node.length("value", 3))
+
+
+def past_without_present(node: Site, on: Device) -> bool:
+    """A past is ignored unless the present outputs are declared."""
+    return node.has("past_key") and not (
+        node.result("present_key") and node.result("present_value")
+    )
+
+
+def bias_without_rows(node: Site, on: Device) -> Answer | bool:
+    """`attention_bias` must have a row for each query."""
+    return node.has("attention_bias") and _is_broadcast(
+        node, "attention_bias", 2, node.length(0, 1)
+    )
+
+
+def bias_is_shared(node: Site) -> Answer | bool:
+    """Return whether an attention bias may serve several batch entries or heads."""
+    return node.has("attention_bias") and any_of(
+        _is_broadcast(node, "attention_bias", 0, node.length(0, 0)),
+        _is_broadcast(node, "attention_bias", 1, node.count("num_heads")),
+    )
+
+
+def _is_broadcast(node: Site, name: str, axis: int, full: Dim) -> Answer:
+    length = node.length(name, axis)
+    return all_of(equals(node, length, 1), differs(node, length, full))
+
+
+def fp16_skip_epsilon(node: Site, on: Device) -> bool:
+    """In fp16 the inverse deviation overflows for an almost constant row, unless epsilon is at
+    least 2.4e-10."""
+    default = 1e-5 if kind(node.node) == "LayerNormalization" else 1e-12
+    tiny = node.attribute("epsilon", default) * FP16_MAX**2 < 1.01
+    return tiny and node.dtype() == Type.FLOAT16
+
+
+def fp16_skip_centring(node: Site, on: Device) -> Answer:
+    """The kernel subtracts the mean in fp16, which overflows for some rows with numbers beyond
+    32,752."""
+    if node.dtype() != Type.FLOAT16:
+        return Answer.NO
+    ranges = Ranges(on.facts)
+    terms = filter(None, map(node.operand, ("X", "input", "skip", "bias")))
+    reach = sum(max(map(abs, ranges(term) or (math.inf,))) for term in terms)
+    return Answer.NO if reach <= FP16_MAX / 2 else Answer.MAYBE

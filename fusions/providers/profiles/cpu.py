@@ -1,0 +1,31 @@
+"""The CPU provider, which is `wasm` in a browser."""
+
+from fusions.analysis.fact import Site
+from fusions.providers import names
+from fusions.providers.hazard import Answer, Catalogue, Device, Way, all_of, equals, exceeds
+from fusions.providers.profile import Profile
+from fusions.providers.profiles import common
+from fusions.providers.profiles.common import MHA, PACKED_ATTENTION
+
+hazard = Catalogue()
+
+hazard(MHA, error="Packed")(common.packed_qkv)
+hazard(MHA, error="same shape", ways=(Way.JOINED_HEADS,))(common.unequal_split_heads)
+hazard(MHA, ways=(Way.RESTATED,))(common.past_without_present)
+hazard(MHA, PACKED_ATTENTION, error="attention_bias", ways=(Way.BIAS_ROWS,))(
+    common.bias_without_rows
+)
+
+
+@hazard(MHA, PACKED_ATTENTION, until="1.21", ways=(Way.FULL_BIAS,))
+def bias_shared_by_heads(node: Site, on: Device) -> Answer | bool:
+    """An `attention_bias` that the heads share is read at the wrong place for all of a batch but
+    its first entry."""
+    return node.has("attention_bias") and all_of(
+        node.count("num_heads") > 1,
+        equals(node, node.length("attention_bias", 1), 1),
+        exceeds(node, node.length("attention_bias", 0), 1),
+    )
+
+
+PROFILE = Profile(names.CPU, "the CPU", hazards=hazard, has_own_memory=False, widens_fp16=True)

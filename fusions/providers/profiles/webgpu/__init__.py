@@ -1,0 +1,28 @@
+"""The native WebGPU provider: the Python plugin, and `onnxruntime-web/webgpu` from 1.23."""
+
+from fusions.providers import names
+from fusions.providers.profile import Profile
+from fusions.providers.profiles import common
+from fusions.providers.profiles.webgpu import capture, fused_ops, standard_ops
+from fusions.providers.releases import Span
+
+_INT64_OPS = frozenset(
+    {"Add", "Sub", "Mul", "Div", "Min", "Max", "Clip", "Where", "Cast", "Concat", "Expand"}
+    | {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+    | {"Reshape", "Unsqueeze", "Gather", "Tile", "Range", "ReduceSum"}
+)
+
+PROFILE = Profile(
+    names.WEBGPU,
+    "native WebGPU",
+    hazards=[*standard_ops.hazard, *fused_ops.hazard, *capture.hazard],
+    limits=common.WEB_LIMITS,
+    costs=common.WEB_COSTS,
+    in_browsers=True,
+    host_inputs=common.HOST_INPUTS,
+    host_outputs=common.HOST_OUTPUTS,
+    leaves_shape_arithmetic=False,  # It prefers NHWC, so it is asked twice and takes all it can.
+    int64_ops=_INT64_OPS,
+    veto=common.web_veto,
+    revisions=[(Span(last="1.23"), {"int64_ops": frozenset()})],
+)

@@ -1,0 +1,200 @@
+"""Hazards of attention, the skip norms and the runtime's other own operators."""
+
+from fusions.analysis.dims import Dim, Unknowable
+from fusions.analysis.fact import Site
+from fusions.graph import producer, sole_reader
+from fusions.providers.hazard import (
+    FP16_STATISTICS,
+    Answer,
+    Bound,
+    Catalogue,
+    Device,
+    Verdict,
+    Way,
+    all_of,
+    differs,
+    equals,
+    exceeds,
+    fits_binding,
+    fused,
+)
+from fusions.providers.profiles import common
+from fusions.providers.profiles.common import (
+    GQA,
+    MHA,
+    PACKED_ATTENTION,
+    SKIP_LAYER_NORM,
+    SKIP_NORMS,
+)
+
+hazard = Catalogue()
+_AROUND_FLASH = (Way.CPU_ONLY, Way.SCORES_OUTPUT, Way.WIDER_VALUES, Way.RESTATED)
+
+hazard(MHA, error="key_padding_mask", ways=(Way.RESTATED,))(common.key_padding_mask)
+hazard(MHA, error="Packed", ways=(Way.RESTATED,))(common.packed_qkv)
+hazard(MHA, error="same shape", ways=(Way.JOINED_HEADS,))(common.unequal_split_heads)
+hazard(MHA, ways=(Way.RESTATED,))(common.past_without_present)
+hazard(MHA, PACKED_ATTENTION, error="attention_bias", ways=(Way.BIAS_ROWS, Way.RESTATED))(
+    common.bias_without_rows
+)
+hazard(*SKIP_NORMS, weakness=FP16_STATISTICS)(common.fp16_skip_epsilon)
+hazard(SKIP_LAYER_NORM, rare=True, weakness=FP16_STATISTICS)(common.fp16_skip_centring)
+
+
+def has_odd_heads(node: Site) -> bool:
+    width = node.length(0, -1)
+    if not isinstance(width, int):
+        raise Unknowable
+    return width % (4 * node.count("num_heads")) != 0
+
+
+def result_width(node: Site) -> Dim:
+    values = node.shape("value")
+    return values[1] * values[3] if len(values) == 4 else node.length("value", 2)
+
+
+def _takes_flash(node: Site, on: Device) -> Answer | bool:
+    if on.adapter != "any":
+        return False
+    if node.node.op_type != "MultiHeadAttention":
+        return True
+    if node.result("qk") or not node.has("value") or has_odd_heads(node):
+        return False
+    return equals(node, result_width(node), node.length("query", 2))
+
+
+@hazard(MHA, GQA, PACKED_ATTENTION, since="1.29", ways=_AROUND_FLASH, weakness="flash")
+def flash_long_query(node: Site, on: Device) -> Answer:
+    """From 32 query tokens up, the flash kernel gives wrong values on adapters other than
+    NVIDIA's and Apple's."""
+    return all_of(_takes_flash(node, on), exceeds(node, node.length(0, 1), 31))
+
+
+@hazard(MHA, GQA, PACKED_ATTENTION, until="1.28", ways=_AROUND_FLASH, weakness="flash")
+def flash_any_query(node: Site, on: Device) -> Answer:
+    """From 2 query tokens up, the flash kernel gives wrong values on some adapters, NVIDIA's
+    among them."""
+    on = on._replace(adapter="apple" if on.adapter == "apple" else "any")
+    return all_of(_takes_flash(node, on), exceeds(node, node.length(0, 1), 1))
+
+
+@hazard(MHA, PACKED_ATTENTION, until="1.23", ways=(Way.FULL_BIAS, Way.RESTATED))
+def shared_bias(node: Site, on: Device) -> Answer | bool:
+    """An `attention_bias` is read as if it spanned every batch entry and every head."""
+    return common.bias_is_shared(node)
+
+
+@hazard("Softmax", MHA, ways=(Way.CPU_ONLY,))
+def oversized_scores(node: Site, on: Device) -> list[Bound]:
+    """Scores that the adapter cannot bind whole give wrong values."""
+    if node.node.op_type == "Softmax":
+        return fits_binding(node, on, "the input of a Softmax is", *node.shape())
+    batch, queries, _ = node.shape("query", 3)
+    heads = node.count("num_heads")
+    return fits_binding(node, on, "attention scores are", batch, heads, queries, _keys(node))
+
+
+@hazard(MHA, ways=(Way.CPU_ONLY,))
+def oversized_attention(node: Site, on: Device) -> list[Bound]:
+    """Queries, keys or values that the adapter cannot bind whole give wrong values."""
+    batch, queries, width = node.shape("query", 3)
+    widest = node.sizes.maximum(width, result_width(node))
+    what = "the queries, keys or values of an attention are"
+    return [
+        b for n in (queries, _keys(node)) for b in fits_binding(node, on, what, batch, n, widest)
+    ]
+
+
+def _keys(node: Site) -> Dim:
+    return node.length("key", -2) + (node.length("past_key", 2) if node.has("past_key") else 0)
+
+
+@hazard(*SKIP_NORMS)
+def oversized_tensor(node: Site, on: Device) -> list[Bound]:
+    """A tensor that the adapter cannot bind whole gives wrong values."""
+    return fits_binding(node, on, "the input of a skip norm is", *node.shape())
+
+
+def _is_fused_on_load(node: Site, on: Device) -> bool:
+    total = node.operand("X")
+    add = producer(total, "Add")
+    if total is None or add is None or sole_reader(total) not in (None, node.node):
+        return False
+    shapes = [on.facts[each].shape for each in add.inputs]
+    return len(list(total.uses())) <= 2 and all(s is None or len(s) == 3 for s in shapes)
+
+
+@hazard("LayerNormalization", since="1.30", ways=(Way.VIEW_BETWEEN,), on_load=True)
+def oversized_skip_on_load(node: Site, on: Device) -> Verdict:
+    """The runtime fuses it with the Add before it, into a kernel that gives wrong values for a
+    tensor that the adapter cannot bind whole."""
+    return _is_fused_on_load(node, on) and oversized_tensor(node, on)
+
+
+@hazard("LayerNormalization", since="1.30", ways=(Way.VIEW_BETWEEN,), weakness=FP16_STATISTICS)
+def fp16_skip_on_load(node: Site, on: Device) -> Verdict:
+    """The runtime fuses it with the Add before it, into a kernel whose inverse deviation
+    overflows in fp16 at this epsilon."""
+    return _is_fused_on_load(node, on) and common.fp16_skip_epsilon(node, on)
+
+
+@hazard(
+    "LayerNormalization",
+    since="1.30",
+    ways=(Way.VIEW_BETWEEN,),
+    rare=True,
+    weakness=FP16_STATISTICS,
+)
+def fp16_centring_on_load(node: Site, on: Device) -> Verdict:
+    """The runtime fuses it with the Add before it, into a kernel that subtracts the mean in
+    fp16."""
+    return _is_fused_on_load(node, on) and common.fp16_skip_centring(node, on)
+
+
+@hazard(MHA)
+def present_of_odd_heads(node: Site, on: Device) -> bool:
+    """With no past and a head size that is no multiple of 4, the present is wrong."""
+    return node.result("present_key") is not None and has_odd_heads(node)
+
+
+@hazard(PACKED_ATTENTION, error="crashed", ways=(Way.RESTATED,))
+def attention_without_bias(node: Site, on: Device) -> bool:
+    """The kernel crashes without a projection bias."""
+    return not node.has("bias")
+
+
+@hazard(GQA, ways=(Way.RESTATED,))
+def softcap(node: Site, on: Device) -> bool:
+    """The kernel ignores `softcap`."""
+    return bool(node.attribute("softcap"))
+
+
+@hazard(GQA, ways=(Way.RESTATED,))
+def position_ids(node: Site, on: Device) -> bool:
+    """The kernel ignores `position_ids`, and counts from the length of the past."""
+    return node.has("position_ids")
+
+
+@hazard(*SKIP_NORMS)
+def skip_without_rows(node: Site, on: Device) -> Answer:
+    """A skip that is broadcast along the sequence gives wrong values."""
+    rows = node.length("skip", -2)
+    return all_of(equals(node, rows, 1), differs(node, rows, node.length("input", -2)))
+
+
+@hazard(*SKIP_NORMS, error="Missing")
+def skip_statistics(node: Site, on: Device) -> bool:
+    """The kernel cannot give the mean and the inverse deviation."""
+    return bool(node.result("mean") or node.result("inv_std_var"))
+
+
+@hazard(fused("FusedConv"))
+def fused_conv_addend(node: Site, on: Device) -> bool:
+    """The kernel ignores the addend `Z`."""
+    return node.has("Z")
+
+
+@hazard(fused("MatMulNBits"), error="group_idx")
+def group_index(node: Site, on: Device) -> bool:
+    """The kernel rejects `g_idx`."""
+    return node.has("g_idx")

@@ -1,0 +1,88 @@
+"""What `optimize` returns, and how that is saved."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import onnx_ir as ir
+
+from fusions import interop
+from fusions.files.folder import contents
+from fusions.files.plan import Plan
+from fusions.files.storage import storage
+from fusions.interop import PathLike
+from fusions.report.data import Report
+
+M = TypeVar("M")
+
+_CONFIG = Path("config.json")
+
+
+@dataclasses.dataclass(frozen=True)
+class Result(Generic[M]):
+    model: M
+    """Of the kind that was given; an onnx-ir model for a path."""
+    report: Report
+
+    def save(self, path: PathLike, *, external_data: bool = False) -> None:
+        """Write the model atomically. `path` may be the file that it was read from."""
+        plan = Plan()
+        self.add_to(plan, Path(path), external_data=external_data)
+        plan.write()
+
+    def add_to(self, plan: Plan, path: Path, *, external_data: bool) -> None:
+        own = self.model if isinstance(self.model, ir.Model) else interop.to_ir(self.model)
+        plan.model(own, path, external_data=external_data)
+
+
+@dataclasses.dataclass(frozen=True)
+class FolderResult:
+    folder: Path
+    results: Mapping[Path, Result[ir.Model]]
+    """By each model's path within the folder."""
+
+    def save(self, path: PathLike, *, external_data: bool = False) -> None:
+        """Write every model, and copy the folder's other files. `path` may be the folder itself."""
+        plan = Plan()
+        self.add_to(plan, Path(path), external_data=external_data)
+        plan.write()
+
+    def add_to(self, plan: Plan, path: Path, *, external_data: bool) -> None:
+        others = contents(self.folder, path).others
+        for name, result in self.results.items():
+            if _CONFIG in others:
+                storage(
+                    result.model
+                ).suffix = "_data"  # The only one that Transformers.js asks for.
+            result.add_to(plan, path / name, external_data=external_data)
+        chunks = {name.name: int(plan.has_data(path / name)) for name in self.results}
+        config = _telling_of(chunks, self.folder / _CONFIG) if _CONFIG in others else None
+        for name in others:
+            if name == _CONFIG and config is not None:
+                plan.text(path / name, config)
+            else:
+                plan.copy(self.folder / name, path / name)
+
+
+def _telling_of(chunks: dict[str, int], config: Path) -> str | None:
+    """Transformers.js fetches a model's data files only if its configuration says how many."""
+    try:
+        content = json.loads(config.read_bytes())
+        own = content.setdefault("transformers.js_config", {})
+        stated = own.get(_CHUNKS)
+    except (ValueError, AttributeError):
+        return None  # It is not theirs.
+    if not stated and not any(chunks.values()):
+        return None
+    # Releases before 3.4 know only true and false, and take no number for one.
+    own[_CHUNKS] = (stated if isinstance(stated, dict) else {}) | {
+        k: bool(n) for k, n in chunks.items()
+    }
+    return (
+        None if own[_CHUNKS] == stated else json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+    )
+
+
+_CHUNKS = "use_external_data_format"

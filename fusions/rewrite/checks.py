@@ -1,0 +1,231 @@
+"""The nodes that stop a run for which the rewrites were not proven.
+
+Each check ends in a node that fails, and whose name says why: the runtime puts that name in its
+error. Nothing reads its result, and the runtime runs such nodes all the same. Checks look only at
+shapes and at inputs, in types that keep them on the CPU.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from fusions.analysis import dims
+from fusions.analysis.assumptions import Axis, axis_names
+from fusions.analysis.dims import Dim, Unknowable
+from fusions.errors import CheckError
+from fusions.graph import (
+    CHECK,
+    Type,
+    is_check,
+    is_used,
+    label,
+    operand,
+    result,
+    subgraphs,
+    uses,
+    walk,
+)
+from fusions.providers.hazard import Bound
+from fusions.rewrite.edit import install
+from fusions.rewrite.lengths import host_type, shape_of, size
+from fusions.rewrite.match import Match
+from fusions.rewrite.refusal import Refusal
+from fusions.rewrite.workspace import Workspace
+
+MODERATE = 2**30
+"""The magnitude up to which an integer input passes its check."""
+
+_STOP = f"{CHECK}: "
+_CACHE_SLOTS, _BIAS_SLOT, _SCORES_SLOT = (6, 7), 5, 3
+
+
+def add(workspace: Workspace) -> None:
+    """Check all that the journal's rewrites rest on."""
+    journal, had = workspace.journal, set(described(workspace.model))
+    for node in workspace.nodes():
+        scores = result(node, _SCORES_SLOT) if node.op_type == "MultiHeadAttention" else None
+        if scores is not None and not is_used(scores):
+            _release(workspace, node, scores)
+    for root, bound in _bounds(workspace):
+        if bound.violation not in had:
+            _check_bound(workspace, root, bound)
+    for value in journal.moderate:
+        _check_moderate(workspace, value)
+    if journal.counts_on_names:
+        for graph, inputs in _scopes(workspace.model):
+            _check_same_lengths(workspace, graph, inputs, had)
+    for graph in workspace.graphs():
+        _run_first(graph)
+
+
+def described(model: ir.Model) -> list[str]:
+    """Return what each check of a model says when it fails."""
+    stops = (node.name or "" for node in walk(model.graph) if label(node).startswith(_STOP))
+    return list(dict.fromkeys(name.removeprefix(_STOP).rstrip("_0123456789") for name in stops))
+
+
+def drop_passed(workspace: Workspace) -> None:
+    """Remove the checks of an earlier run that sizes which are now fixed are sure to pass."""
+    fixed = all(
+        dims.static(workspace.facts[v].shape) is not None for v in workspace.model.graph.inputs
+    )
+    for node in workspace.nodes() if fixed else ():
+        if label(node).startswith(_STOP) and (
+            node.op_type == "ConstantOfShape" or workspace.facts[node.inputs[1]].items == (0,)
+        ):
+            pending: list[ir.Node | None] = [node]
+            while pending:
+                each = pending.pop()
+                if each and workspace.is_alive(each) and not any(map(is_used, each.outputs)):
+                    pending += (value.producer() for value in workspace.remove(each))
+    workspace.sweep_up()
+
+
+def _builder(workspace: Workspace, before: ir.Node) -> Match:
+    m = Match(workspace, before)
+    m.builds_check = True
+    return m
+
+
+def _finish(workspace: Workspace, m: Match, last: ir.Value, violation: str | None = None) -> None:
+    m.keep_only([last])
+    for node in m.built:
+        node.name = f"{CHECK}/{node.op_type}"
+    if violation is not None:
+        m.built[-1].name = _STOP + violation
+    install(workspace, m, m.root)
+
+
+def _release(workspace: Workspace, node: ir.Node, scores: ir.Value) -> None:
+    """The runtime frees a tensor after its last reader, and so never if it has none."""
+    assert node.graph is not None
+    reader = ir.node("Shape", [scores], name=workspace.names.node(f"{CHECK}/release"))
+    reader.outputs[0].name = workspace.names.value(f"{reader.name}_output")
+    workspace.append(reader, node.graph)
+
+
+def _run_first(graph: ir.Graph) -> None:
+    """The runtime starts from the last node that nothing reads, and works back through them."""
+    ends = [node for node in graph if is_check(node) and not is_used(node.outputs[0])]
+    releases = sorted((n for n in ends if n.op_type == "Shape"), key=_serial, reverse=True)
+    graph.extend([*releases, *(node for node in ends if node.op_type != "Shape")])
+
+
+def _serial(node: ir.Node) -> int:
+    return int(label(node).rpartition("release")[2].lstrip("_") or 0)
+
+
+def _bounds(workspace: Workspace) -> Iterator[tuple[ir.Node, Bound]]:
+    """Yield the tightest bound on each size, with the first node that needs one."""
+    tightest: dict[tuple[ir.Graph | None, Dim], tuple[ir.Node, Bound]] = {}
+    for node in (node for node in workspace.nodes() if node in workspace.journal.unproven):
+        excused = workspace.journal.excused.get(node, ())
+        for finding in (f for f in workspace.exposure.of(node) if f.hazard.kind not in excused):
+            for bound in finding.bounds:
+                factor = math.gcd(*dims.terms(bound.size).values())
+                least = dims.from_terms({m: c // factor for m, c in dims.terms(bound.size).items()})
+                bound = Bound(least, bound.most // factor, bound.violation)
+                root, known = tightest.setdefault((node.graph, least), (node, bound))
+                tightest[node.graph, least] = root, min(known, bound, key=lambda each: each.most)
+    yield from (each for each in tightest.values() if not _is_implied(workspace, each, tightest))
+    covered = {leaf for _, dim in tightest for leaf in dims.leaves(dim)}
+    longest, main = workspace.facts.assumptions.longest_axis, workspace.model.graph
+    if workspace.journal.counts_on_lengths and len(main):
+        fed = [value for value in main.inputs if is_used(value)]
+        lengths = dict.fromkeys(dim for v in fed for dim in workspace.facts[v].shape or ())
+        free = [
+            dim
+            for dim in lengths
+            if dims.leaves(dim) - covered and workspace.witnesses.among_inputs(main, dim)
+        ]
+        if total := sum(free):
+            violation = f"an input is longer than {longest:,}; --skip FallbackLowering lifts that"
+            yield main[-1], Bound(total, longest, violation)
+
+
+def _is_implied(
+    workspace: Workspace,
+    entry: tuple[ir.Node, Bound],
+    every: dict[tuple[ir.Graph | None, Dim], tuple[ir.Node, Bound]],
+) -> bool:
+    node, bound = entry
+    return any(
+        graph is node.graph
+        and other.size != bound.size
+        and other.most <= bound.most
+        and workspace.facts.sizes(graph).at_most(bound.size, other.size)
+        for (graph, _), (_, other) in every.items()
+    )
+
+
+def _check_bound(workspace: Workspace, root: ir.Node, bound: Bound) -> None:
+    """An index other than 0 is out of range for a table of one element."""
+    m = _builder(workspace, root)
+    dtype = host_type(m)
+    try:
+        excess = m.op.Div(size(m, bound.size, dtype), bound.most + 1)
+    except (Refusal, Unknowable) as error:
+        raise CheckError(f"the size of {label(root)!r} cannot be checked: {error}") from error
+    stop = m.op.Gather(np.zeros(1, dtype.numpy()), m.cast(excess, Type.INT64))
+    _finish(workspace, m, stop, bound.violation)
+
+
+def _check_moderate(workspace: Workspace, value: ir.Value) -> None:
+    """A table of two elements takes the indices from -2 to 1."""
+    m = _builder(workspace, workspace.model.graph[-1])
+    stop = m.op.Gather(np.zeros(2, np.int64), m.op.Div(value, MODERATE // 2))
+    violation = (
+        f"{value.name} holds a number beyond {MODERATE:,}; --skip UploadGathering lifts that"
+    )
+    _finish(workspace, m, stop, violation)
+
+
+def _scopes(model: ir.Model) -> Iterator[tuple[ir.Graph, list[ir.Value]]]:
+    """Callers feed dummies to the inputs that the taken branch of a merged model does not read."""
+    holders = [node for node in model.graph if subgraphs(node)]
+    is_merged = len(holders) == 1 and holders[0].op_type == "If"
+    for graph in subgraphs(holders[0]) if is_merged else [model.graph]:
+        nodes = {*model.graph, *walk(graph)}
+        read = [v for v in model.graph.inputs if any(node in nodes for node, _ in uses(v))]
+        if len(graph):
+            yield graph, [value for value in read if not _is_vouched_for(value, nodes)]
+
+
+def _is_vouched_for(value: ir.Value, nodes: set[ir.Node]) -> bool:
+    """MultiHeadAttention stops by itself unless its past fits its query and its bias."""
+    return all(
+        node.op_type == "MultiHeadAttention" and index in _CACHE_SLOTS and operand(node, _BIAS_SLOT)
+        for node, index in uses(value)
+        if node in nodes
+    )
+
+
+def _check_same_lengths(
+    workspace: Workspace, graph: ir.Graph, inputs: list[ir.Value], had: set[str]
+) -> None:
+    """Take each length from the next in its group. A shape with a negative length is an error."""
+    by_name, spelling = {value.name: value for value in inputs}, axis_names(workspace.model)
+    groups = [
+        present
+        for group in workspace.facts.assumptions.same_lengths
+        if len(present := [axis for axis in group if axis[0] in by_name]) > 1
+    ]
+    names = ", ".join(dict.fromkeys(spelling[group[0]] for group in groups))
+    violation = f"input axes of one name ({names}) differ in length; --ignore-dim-names lifts that"
+    if not groups or violation in had:
+        return
+    m = _builder(workspace, graph[-1])
+    dtype = host_type(m)
+    read = [by_name[name] for name in dict.fromkeys(name for group in groups for name, _ in group)]
+    axes: list[Axis] = [(v.name or "", axis) for v in read for axis in range(len(m.shape(v)))]
+    columns: dict[tuple[Axis, Axis], list[int]] = defaultdict(lambda: [0] * len(axes))
+    for pair in (pair for group in groups for pair in zip(group, [*group[1:], group[0]])):
+        columns[pair][axes.index(pair[0])], columns[pair][axes.index(pair[1])] = 1, -1
+    shapes = [m.cast(shape_of(m, value), dtype) for value in read]
+    lengths = m.op.Concat(*shapes, axis=0) if len(shapes) > 1 else shapes[0]
+    differences = m.op.MatMul(lengths, np.array(list(columns.values())).T.astype(dtype.numpy()))
+    stop = m.op.ConstantOfShape(m.cast(differences, Type.INT64), value=ir.tensor([0], Type.INT64))
+    _finish(workspace, m, stop, violation)

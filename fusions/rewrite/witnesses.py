@@ -1,0 +1,72 @@
+"""Which tensor to ask for the length that a symbolic dimension stands for."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from itertools import islice
+
+import onnx_ir as ir
+
+from fusions.analysis import dims
+from fusions.analysis.dims import Dim
+from fusions.analysis.facts import Facts
+from fusions.graph import FLOATS
+
+Witness = tuple[ir.Value, int]
+"""A tensor, and the axis of it that has some length."""
+
+# Inputs cost nothing to keep, and a device gives the shape of a float without a copy.
+_INPUT, _FLOAT, _OTHER = range(3)
+
+
+class Witnesses:
+    """Lists, for each graph, the tensors that it reads or writes by their dimensions.
+
+    A branch is never given a tensor that it did not read: callers feed dummies to those.
+    """
+
+    def __init__(self, facts: Facts, is_alive: Callable[[ir.Node], bool]) -> None:
+        self._facts, self._is_alive = facts, is_alive
+        self._found: dict[tuple[ir.Graph | None, Dim, int], deque[Witness]] = defaultdict(deque)
+
+    def add(self, node: ir.Node) -> None:
+        graph = node.graph
+        for value in node.inputs:
+            if value is not None and (
+                (source := value.producer()) is None or source.graph is not graph
+            ):
+                self._add(graph, value)
+        for value in node.outputs:
+            self._add(graph, value)
+
+    def among_inputs(self, graph: ir.Graph | None, dim: Dim) -> Witness | None:
+        found = self._found.get((graph, dim, _INPUT))
+        return found[0] if found else None
+
+    def inputs_give(self, graph: ir.Graph | None, dim: Dim) -> bool:
+        return all(self.among_inputs(graph, dims.of(atom)) for atom in dims.atoms(dim))
+
+    def find(
+        self, graph: ir.Graph, dim: Dim, is_ready: Callable[[ir.Value], bool]
+    ) -> Witness | None:
+        for preference in (_FLOAT, _OTHER):
+            found = self._found.get((graph, dim, preference), deque())
+            while found and not self._still_has(*found[0], dim):
+                found.popleft()
+            for value, axis in islice(found, 16):
+                if is_ready(value) and self._still_has(value, axis, dim):
+                    return value, axis
+        return None
+
+    def _still_has(self, value: ir.Value, axis: int, dim: Dim) -> bool:
+        node = value.producer()
+        alive = node is None or self._is_alive(node)
+        return alive and (self._facts[value].shape or ())[axis : axis + 1] == (dim,)
+
+    def _add(self, graph: ir.Graph | None, value: ir.Value) -> None:
+        fact = self._facts[value]
+        kind = _INPUT if value.producer() is None else _FLOAT if fact.dtype in FLOATS else _OTHER
+        for axis, dim in enumerate(fact.shape or ()):
+            if isinstance(dim, int) or not value.name or self.among_inputs(graph, dim):
+                continue
+            if kind == _INPUT or not self.inputs_give(graph, dim):
+                self._found[graph, dim, kind].append((value, axis))
