@@ -5,6 +5,7 @@ import onnx
 
 from fusions import interop
 from fusions.analysis import dims
+from fusions.analysis.assumptions import Assumptions
 from fusions.analysis.facts import Facts
 from fusions.analysis.ranges import Ranges
 from fusions.graph import is_used
@@ -24,7 +25,7 @@ def with_every_output(model):
 def check_claims(model, feed, outputs):
     """`outputs` holds every value of a run of `with_every_output(model)`. Return a claim count."""
     loaded = interop.to_ir(model)
-    facts, actual = Facts(loaded), {**feed, **outputs}
+    facts, actual = Facts(loaded, Assumptions.by_name(loaded)), {**feed, **outputs}
     ranges, sizes = Ranges(facts), facts.sizes(None)
     computed = (value for node in loaded.graph for value in node.outputs if is_used(value))
     lengths, count = {}, 0
