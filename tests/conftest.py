@@ -1,18 +1,25 @@
 import os
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 
 from fusions.errors import RunError
-from fusions.providers.names import WEBGPU
-from fusions.runtime import session
+from fusions.providers import history
+from fusions.providers.names import CPU, JS, WEBGPU
+from fusions.providers.releases import PYTHON, WEB
+from fusions.runtime import packages, session
 from fusions.runtime.child import Child
+from fusions.runtime.local import Local
+from fusions.runtime.web.browser import Browser
+from fusions.runtime.web.chromium import command
 
 pytest_plugins = ["pytester"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--update-golden", action="store_true", help="rewrite golden expectations")
+    parser.addoption("--all-releases", action="store_true", help="run the whole release matrix")
     parser.addoption("--fuzz-minutes", type=float, default=0, help="run each fuzzer this long")
 
 
@@ -38,6 +45,49 @@ def webgpu(child):
     except RunError as error:
         unavailable(f"WebGPU cannot run here: {error}")
     return child
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    """The command that starts the installed browser."""
+    try:
+        return command()
+    except RunError as error:
+        unavailable(str(error))
+
+
+@pytest.fixture(scope="session")
+def runner_of(request):
+    """`runner_of("onnxruntime-web@1.23")` gives a `Runner` on the real package of a release.
+
+    A minor release stands for the patch that its table was captured from. Packages are fetched,
+    so a test that uses this is `extended`. Asking for one browser closes the one before.
+    """
+    runners = {}
+
+    def runner(name):
+        package, version = name.split("@")
+        if name not in runners and package == WEB:
+            request.getfixturevalue("chromium")
+            for other in [each for each in runners if each.startswith(WEB)]:
+                runners.pop(other).close()
+            version = captured(JS, WEB).get(version, version)
+            runners[name] = Browser(packages.web_package(version), patience=120)
+        elif name not in runners:
+            version = captured(CPU, PYTHON).get(version, version)
+            is_installed = version == metadata.version(PYTHON)
+            runners[name] = Local(None if is_installed else packages.python_package(version))
+        return runners[name]
+
+    yield runner
+    for each in runners.values():
+        each.close()
+
+
+def captured(provider, package):
+    """Map each known minor release of a package to the version that was captured."""
+    sources = history.shipped(provider).sources
+    return {release: each[package] for release, each in sources.items() if package in each}
 
 
 @pytest.fixture(scope="session")
