@@ -1,4 +1,4 @@
-"""A small encoder and a small decoder, spelt out as an exporter would."""
+"""A small encoder, decoder and convolutional network, spelt out as an exporter would."""
 
 from helpers import parse
 
@@ -153,3 +153,29 @@ def decoder(layers=2):
         "logits", "final", 64, 50, weights, bias=False
     )
     return _model(inputs, weights, outputs, body)
+
+
+def _convolution(out, source, inputs, outputs, weights, size=3, stride=1, group=1):
+    weights.append(f"float[{outputs},{inputs // group},{size},{size}] W{out}")
+    statistics = [f"{kind}{out}" for kind in ("Wposgain", "Wshift", "Wmean", "Wposvariance")]
+    weights += [f"float[{outputs}] {name}" for name in statistics]
+    settings = f"pads = {[size // 2] * 4}, strides = {[stride] * 2}, group = {group}"
+    return f"""{out}_c = Conv <{settings}> ({source}, W{out})
+        {out} = BatchNormalization({out}_c, {", ".join(statistics)})\n"""
+
+
+def convolutional():
+    """A stem, a pool, a residual block with a depthwise convolution, and a classifier."""
+    weights = ["float[10,16] Wclasses", "float[10] Wbclasses"]
+    body = _convolution("stem", "pixels", 3, 8, weights, stride=2)
+    body += """positive = Relu(stem)
+        pooled = MaxPool <kernel_shape = [3,3], pads = [1,1,1,1], strides = [2,2]> (positive)\n"""
+    body += _convolution("wide", "pooled", 8, 16, weights, size=1)
+    body += "gate = Sigmoid(wide)\ngated = Mul(wide, gate)\n"
+    body += _convolution("deep", "gated", 16, 16, weights, group=16)
+    body += """joined = Add(deep, wide)
+        features = Relu(joined)
+        mean = GlobalAveragePool(features)
+        flat = Flatten(mean)
+        logits = Gemm <transB = 1> (flat, Wclasses, Wbclasses)\n"""
+    return _model(["float[batch,3,height,width] pixels"], weights, ["float[batch,10] logits"], body)

@@ -1,8 +1,8 @@
 // Does each job of browser.py with onnxruntime-web.
 import { ARRAYS } from "./frames.js";
 
-// After an error of any other kind the runtime is unusable.
-const REFUSAL = /^(failed to call OrtRun|Can't create a session|\[WebGPU\] Kernel)/;
+// Any other error is an exception inside the runtime, which frees no lock: its next call would hang.
+const REFUSAL = /Non-zero status code returned|^Can't create a session|^\[WebGPU\] Kernel/;
 
 let ort, device, deviceError, spoilt = false;
 const bytesAt = async (url) => new Uint8Array(await (await fetch(url)).arrayBuffer());
