@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fusions import weights
+from fusions.analysis.dims import Unknowable
 from fusions.graph import FLOATS, FP16_MAX, Array, Type, array, constant
 from fusions.rewrite import Match
 from fusions.rewrite.reshaping import reshape
@@ -15,13 +16,15 @@ _LEAVES_RANGE = "a folded constant would leave the range of its type"
 def along(m: Match, operand: ir.Value, of: ir.Value, axis: int) -> Array:
     """Read a constant that varies only along one axis of `of`, as a vector of that length."""
     shape = m.shape(of)
-    content = m.need(array(operand), f"{operand.name!r} is not a constant")
     length = m.fixed(shape[axis] if shape else None, "number of channels")
-    padded = (1,) * (len(shape) - content.ndim) + content.shape
-    fits = len(padded) == len(shape) and padded[axis] == content.size in (1, length)
-    reason = f"{operand.name!r} is not one finite number for each channel"
-    m.require(fits and np.isfinite(content).all(), reason)
-    return np.broadcast_to(content.ravel(), length)
+    tensor = m.weight(operand)
+    padded = (1,) * (len(shape) - len(tensor.shape)) + weights.dims(tensor)
+    only_there = len(padded) == len(shape) and padded[axis] == tensor.size
+    m.require(
+        only_there and tensor.size in (1, length) and np.isfinite(tensor.numpy()).all(),
+        f"{operand.name!r} is not one finite number for each channel",
+    )
+    return np.broadcast_to(tensor.numpy().ravel(), length)
 
 
 def is_row(m: Match, operand: ir.Value, of: ir.Value) -> bool:
@@ -44,12 +47,15 @@ def scaled(m: Match, tensor: Tensor, factor: Array, *, afterwards: bool) -> ir.V
     """Fold into a weight a factor that the model applies to its product `afterwards`, or before."""
     size = np.abs(factor)
     moderate = size.max(initial=0) < 1e8 and size[size != 0].min(initial=1) > 1e-16
-    m.require(moderate and tensor.dtype in FLOATS - {Type.BFLOAT16}, "the factor is too far from 1")
+    m.require(moderate, "the factor is too far from 1")
+    if tensor.dtype not in FLOATS - {Type.BFLOAT16}:
+        raise Unknowable
     if tensor.dtype == Type.FLOAT16:
         # Sums are formed in fp16 too, and the terms of one may cancel.
         m.require(not afterwards or size.max() <= 1, "the scaled sums might overflow in fp16")
         small = tensor.nbytes <= weights.WHOLE_BYTES // 8
-        m.require(small and _keeps_precision(tensor.numpy(), factor), _LEAVES_RANGE)
+        m.require(small, "the fp16 weight is too large to check for underflow")
+        m.require(_keeps_precision(tensor.numpy(), factor), _LEAVES_RANGE)
     return m.constant(weights.scaled(tensor, factor))
 
 

@@ -13,6 +13,8 @@ from fusions.weights import Tensor
 
 QUANTIZED = "com.microsoft.MatMulNBits"
 PROJECTIONS = ("MatMul", QUANTIZED)
+_PLAIN_INPUTS = 4
+"""The input, the blocks, their scales and their zero points; no group indices and no bias."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Projection:
 
     @classmethod
     def of(cls, node: ir.Node | None) -> "Projection | None":
-        if node is None or kind(node) not in PROJECTIONS or any(node.inputs[4:]):
+        if node is None or kind(node) not in PROJECTIONS or any(node.inputs[_PLAIN_INPUTS:]):
             return None
         found = [constant(value) for value in node.inputs[1:] if value is not None]
         tensors = tuple(tensor for tensor in found if tensor is not None)
@@ -57,22 +59,20 @@ class Projection:
         recipe = "outputs", order.tobytes()
         if not self.is_quantized:
             matrix = self.tensors[0]
-            taken = weights.by_rows(
-                recipe, lambda a: a.take(order, 1), matrix, shape=weights.dims(matrix)
-            )
-            return dataclasses.replace(self, tensors=(taken,))
-        tensors = (
-            _whole(m, recipe, lambda a: a.reshape(self.width, -1)[order], t) for t in self.tensors
-        )
-        return dataclasses.replace(self, tensors=tuple(tensors))
+            shape = weights.dims(matrix)
+            taken = weights.by_rows(recipe, lambda a: a.take(order, 1), matrix, shape=shape)
+            return self._with(taken)
+
+        def move(content: Array) -> Array:
+            return content.reshape(self.width, -1)[order]
+
+        return self._with(*(_whole(m, recipe, move, tensor) for tensor in self.tensors))
 
     def with_inputs(self, m: Match, order: Array) -> "Projection":
         """Return the projection whose i-th input is this one's `order[i]`-th."""
         recipe = "inputs", order.tobytes()
         if not self.is_quantized:
-            return dataclasses.replace(
-                self, tensors=(_whole(m, recipe, lambda a: a[order], *self.tensors),)
-            )
+            return self._with(_whole(m, recipe, lambda a: a[order], *self.tensors))
         block, bits = attribute(self.node, "block_size"), attribute(self.node, "bits", 4)
         blocks = order[::block] // block
         in_blocks = np.array_equal(order, (blocks[:, None] * block + np.arange(block)).ravel())
@@ -87,13 +87,15 @@ class Projection:
             used[:] = move(used).reshape(used.shape)
             return np.packbits(spread, axis=1, bitorder="little")
 
-        moved = (
-            _whole(
-                m, (recipe, index), move_packed if index == 2 and t.dtype == Type.UINT8 else move, t
-            )
-            for index, t in enumerate(self.tensors)
-        )
-        return dataclasses.replace(self, tensors=tuple(moved))
+        codes, scales, *zero_points = self.tensors
+        moved = [_whole(m, recipe, move, tensor) for tensor in (codes, scales)]
+        for tensor in zero_points:
+            how = move_packed if tensor.dtype == Type.UINT8 else move
+            moved.append(_whole(m, (recipe, "zero points"), how, tensor))
+        return self._with(*moved)
+
+    def _with(self, *tensors: Tensor) -> "Projection":
+        return dataclasses.replace(self, tensors=tensors)
 
 
 def packed(m: Match, parts: Sequence[Projection]) -> Projection:
@@ -104,13 +106,10 @@ def packed(m: Match, parts: Sequence[Projection]) -> Projection:
         rows, *rest = weights.dims(alike[0])
         if first.is_quantized:
             shape = (rows * width // first.width, *rest)
-            tensors.append(
-                _whole(m, "stacked", lambda *a: np.concatenate(a, None), *alike, shape=shape)
-            )
+            joined = _whole(m, "stacked", lambda *a: np.concatenate(a, None), *alike, shape=shape)
         else:
-            tensors.append(
-                weights.by_rows("packed", lambda *a: np.hstack(a), *alike, shape=(rows, width))
-            )
+            joined = weights.by_rows("packed", lambda *a: np.hstack(a), *alike, shape=(rows, width))
+        tensors.append(joined)
     return Projection(first.node, tuple(tensors), width)
 
 

@@ -45,11 +45,11 @@ def _unrepeated(m: Match, value: ir.Value) -> ir.Value | None:
     batch, heads, *matrix = m.shape(value)
     source, after = operands(node)[0], m.shape(repeated)
     before = (1,) * (len(after) - len(m.shape(source))) + m.shape(source)
-    grown = [axis for axis, pair in enumerate(zip(before, after)) if pair[0] != pair[1]]
-    if len(grown) != 1 or before[grown[0]] != 1:
+    grown = [axis for axis, length in enumerate(before) if length != after[axis]]
+    if len(grown) != 1 or before[axis := grown[0]] != 1:
         return None
-    groups = dims.divide(heads, after[grown[0]])
-    if not isinstance(groups, int) or dims.product(after[grown[0] + 1 :]) != dims.product(matrix):
+    groups = dims.divide(heads, after[axis])
+    if not isinstance(groups, int) or dims.product(after[axis + 1 :]) != dims.product(matrix):
         return None
     return reshape(m, source, (batch, groups, *matrix))
 
@@ -57,10 +57,10 @@ def _unrepeated(m: Match, value: ir.Value) -> ir.Value | None:
 def _cache(m: Match, attention: Attention) -> Replacement:
     """Keys and values that are appended to a past become the operator's past and present."""
     presents = [view_chain(each, RESHAPES)[0] for each in (attention.key, attention.value)]
-    joins = [producer(each, "Concat") for each in presents]
-    if not all(j and len(j.inputs) == 2 and attribute(j, "axis") in (2, -2) for j in joins):
+    keys, values = map(_appended, presents)
+    if keys is None or values is None:
         return None
-    (past_key, key), (past_value, value) = (operands(join) for join in filter(None, joins))
+    (past_key, key), (past_value, value) = keys, values
     shape = m.shape(attention.key)
     if {m.shape(each) for each in presents} != {shape} or presents[0] is presents[1]:
         return None
@@ -73,27 +73,32 @@ def _cache(m: Match, attention: Attention) -> Replacement:
     return dict(zip((m.output, *presents), cached.build(m)))
 
 
+def _appended(present: ir.Value) -> list[ir.Value] | None:
+    """Return the past and the new tokens, if a value joins two tensors along that axis."""
+    join = producer(present, "Concat")
+    if join is None or len(join.inputs) != 2 or attribute(join, "axis") not in (2, -2):
+        return None
+    return operands(join)
+
+
 def _rotary(m: Match, attention: Attention) -> Attention | None:
     """Queries and new keys that are turned by the same tables."""
     turned, views = view_chain(attention.key)
-    nodes = [producer(each, _ROTARY) for each in (attention.query, turned)]
-    if attention.rotary is not None or not (nodes[0] and nodes[1] and views):
+    query, key = producer(attention.query, _ROTARY), producer(turned, _ROTARY)
+    if attention.rotary is not None or query is None or key is None or not views:
         return None
-    query, key = nodes[0], nodes[1]
     if not all(sole_reader(each.outputs[0]) for each in (query, key, *views)):
         return None
-    found = [Rotary.of(m.site(each)) for each in (query, key)]
-    groups = attention.groups(m)
-    heads = [attribute(each, "num_heads") for each in (query, key)]
-    if found[0] != found[1] or heads != [attention.heads, groups] or len(m.shape(turned)) != 3:
+    rotary, groups = Rotary.of(m.site(query)), attention.groups(m)
+    if rotary != Rotary.of(m.site(key)) or len(m.shape(turned)) != 3:
+        return None
+    if (attribute(query, "num_heads"), attribute(key, "num_heads")) != (attention.heads, groups):
         return None
     split = split_heads(m, operands(key)[0], groups)
-    moved = view_chain(split)[1]
-    if m.shape(split) != m.shape(attention.key) or layout_of(views, m.facts) != layout_of(
-        moved, m.facts
-    ):
+    same_order = layout_of(views, m.facts) == layout_of(view_chain(split)[1], m.facts)
+    if m.shape(split) != m.shape(attention.key) or not same_order:
         return None
-    return dataclasses.replace(attention, query=operands(query)[0], key=split, rotary=found[0])
+    return dataclasses.replace(attention, query=operands(query)[0], key=split, rotary=rotary)
 
 
 def _mask(m: Match, attention: Attention) -> Attention | None:
@@ -101,4 +106,4 @@ def _mask(m: Match, attention: Attention) -> Attention | None:
         return None
     batch, queries, _ = m.shape(attention.query)
     mask = mask_of(m.facts, attention.bias, (batch, attention.heads, queries, attention.keys(m)))
-    return mask and dataclasses.replace(attention, mask=mask)
+    return None if mask is None else dataclasses.replace(attention, mask=mask)

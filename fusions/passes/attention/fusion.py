@@ -5,8 +5,8 @@ from fusions.rewrite import Match, Replacement, rule
 
 @rule(core.attended)
 def attention_fusion(m: Match) -> Replacement:
-    """Recognize softmax(scale * Q K^T + mask) V in any spelling, with its cache, its shared heads
-    and its rotary embedding. `AttentionLowering` then picks the kernel."""
+    """Finds softmax(scale * Q K^T + mask) V in any spelling, with its cache, its shared heads and
+    its rotary embedding, so that `AttentionLowering` can give it one kernel."""
     return core.recognize(m)
 
 

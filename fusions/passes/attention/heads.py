@@ -23,7 +23,7 @@ def split_heads(m: Match, value: ir.Value, heads: int) -> ir.Value:
 
 def repeat_heads(m: Match, value: ir.Value, heads: Dim) -> ir.Value:
     """Give each head its own copy of the keys or values that its group shares."""
-    batch, groups, *matrix = m.shape(value)
+    batch, groups, *matrix = m.shape(value, rank=4)
     if groups == heads:
         return value
     each = m.fixed(dims.divide(heads, groups), "number of heads in a group")

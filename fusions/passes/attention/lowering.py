@@ -5,7 +5,7 @@ from fusions.rewrite import Match, Refusal, Replacement, lowering
 
 @lowering(recognized)
 def attention_lowering(m: Match) -> Replacement:
-    """Give each recognized attention the fastest kernel that is right on the target:
+    """Gives each attention that was found the fastest kernel that is right on the target:
     GroupQueryAttention, MultiHeadAttention, or separate operators."""
     attention = Attention.of(m)
     try:

@@ -7,7 +7,7 @@ from fusions.analysis.operators import ELEMENTWISE, RESHAPES, SELECTIONS
 from fusions.analysis.ranges import Range
 from fusions.analysis.views import view_chain
 from fusions.graph import Type, kind, operands, producer, scalar
-from fusions.passes.attention.scores import factor_of, trace
+from fusions.passes.attention.scores import Step, trace
 from fusions.passes.attention.softmax import (
     by_row,
     lowest,
@@ -24,46 +24,53 @@ weights = softmax | op.Cast(softmax, ...)
 
 @lowering(op.Where(op.IsNaN(weights), 0, weights))
 def nan_guard_removal(m: Match) -> Replacement:
-    """Replace Where(IsNaN(softmax), 0, softmax) by a factor that zeroes fully masked rows.
-
-    The factor depends on the mask alone, so all layers share it, and nothing is read back.
-    """
+    """PyTorch looks through every layer's attention weights for NaNs, which only fully masked
+    rows give; this pass finds those rows once, from the mask."""
     require_last_axis(m, m.node(softmax))
     _, steps = m.need(trace(m[scores]), "the Softmax is not that of an attention")
-    m.require(m.dtype(m[scores]) in (Type.FLOAT, Type.FLOAT16), "it is neither fp32 nor fp16")
-    widths = [m.dtype(node.inputs[index]).bitwidth for node, index in steps]
-    m.require(max(widths, default=0) <= m.dtype(m[scores]).bitwidth, "the scores are narrowed")
-    factors = [factor_of(*step) for step in steps if kind(step[0]) in ("Mul", "Div")]
-    scale = math.prod(max(1, m.need(each, "the scale is not a number")) for each in factors)
-    masks = [step for step in steps if kind(step[0]) in ("Add", "Sub", "Where", "Max")]
-    others = [operands(n)[(3 if kind(n) == "Where" else 1) - index] for n, index in masks]
-    m.require(
-        all(m.dtype(each) != Type.FLOAT16 or _is_mild_or_infinite(m, each) for each in others),
-        "a finite fp16 mask may overflow with the scores, so only they tell which rows are NaN",
-    )
-    reaches = [scale * max(map(abs, m.ranges()(each) or (math.inf,))) for each in others]
-    limit = -lowest(m.dtype(m[scores])) * (1 + 1e-9)
+    dtype = m.dtype(m[scores])
+    m.require(dtype in (Type.FLOAT, Type.FLOAT16), "it is neither fp32 nor fp16")
+    widest = max((m.dtype(step.source).bitwidth for step in steps), default=0)
+    m.require(widest <= dtype.bitwidth, "the scores are narrowed, and may overflow then")
+    masks = [step for step in steps if step.kind in ("Add", "Sub", "Where", "Max")]
+    reaches, limit = _reaches(m, steps, masks), -lowest(dtype) * (1 + 1e-9)
     if sum(reaches) <= limit:
         return m[weights]
-    node, index = masks[-1]
-    m.require(sum(reaches[:-1]) < limit / 1e6, "several masks may make a score infinite")
-    last = all(kind(each) == "Cast" for each, _ in steps[steps.index(masks[-1]) + 1 :])
-    m.require(last and kind(node) in ("Add", "Where"), "the mask is not applied last")
-    raw, inputs = operands(node)[index], operands(node)
-    if kind(node) == "Add":
-        mask = inputs[1 - index]
-    else:
-        m.require(
-            m.ranges().within(inputs[3 - index], -math.inf, -math.inf), "the fill is not -inf"
-        )
-        choices = (0.0, inputs[2]) if index == 1 else (inputs[1], 0.0)
-        mask = m.op.Where(inputs[0], *choices)
+    # Beside the lowest number, the others must be too small to count.
+    m.require(sum(reaches[:-1]) < limit / 1e8, "several masks may make a score infinite")
+    last = masks[-1]
+    only_casts = all(step.kind == "Cast" for step in steps[steps.index(last) + 1 :])
+    m.require(only_casts and last.kind in ("Add", "Where"), "adding the mask is not the last step")
+    mask = _as_addend(m, last)
     if _first_key_is_visible(m, mask):
         return m[weights]
     mask, alive = _defused(m, with_rank(m, mask, max(1, len(m.shape(mask)))))
-    safe = m.copy(m.node(softmax), m.cast(m.op.Add(raw, mask), m.dtype(m[scores])))
-    dtype = m.dtype(m.output)
-    return m.op.Mul(m.cast(safe, dtype), m.cast(alive, dtype))
+    safe = m.copy(m.node(softmax), m.cast(m.op.Add(last.source, mask), dtype))
+    return m.op.Mul(m.cast(safe, m.dtype(m.output)), m.cast(alive, m.dtype(m.output)))
+
+
+def _reaches(m: Match, steps: list[Step], masks: list[Step]) -> list[float]:
+    """Return the largest magnitude that each mask can add to a score."""
+    factors = [step.factor for step in steps if step.kind in ("Mul", "Div")]
+    scale = math.prod(
+        max(1, m.need(each, "the scores' factor is not one positive number")) for each in factors
+    )
+    halves = [step.other for step in masks if m.dtype(step.other) == Type.FLOAT16]
+    m.require(
+        all(_is_mild_or_infinite(m, each) for each in halves),
+        "a finite fp16 mask may overflow with the scores, so only they tell which rows are NaN",
+    )
+    bounds = (m.ranges()(step.other) or (-math.inf, math.inf) for step in masks)
+    return [scale * max(-low, high) for low, high in bounds]
+
+
+def _as_addend(m: Match, mask: Step) -> ir.Value:
+    if mask.kind == "Add":
+        return mask.other
+    m.require(m.ranges().within(mask.other, -math.inf, -math.inf), "the fill may not be -inf")
+    return m.op.Where(
+        mask.condition, *mask.choices(m.constant(0.0, m.dtype(mask.other)), mask.other)
+    )
 
 
 def _is_mild_or_infinite(m: Match, mask: ir.Value, depth: int = 8) -> bool:
@@ -84,14 +91,10 @@ def _first_key_is_visible(m: Match, mask: ir.Value) -> bool:
     pending, seen = [mask], {mask}
     while pending and len(seen) < 64:
         value = pending.pop()
-        node, shape = value.producer(), m.fact(value).shape
-        counter = producer(view_chain(value, RESHAPES)[0], "Range")
-        if (
-            counter
-            and shape
-            and shape[-1:] == m.fact(counter.outputs[0]).shape == (dims.product(shape),)
-        ):
-            column[value] = ranges(counter.inputs[0])
+        node = value.producer()
+        if (counter := _counts_columns(m, value)) is not None:
+            start, _, _ = operands(counter)
+            column[value] = ranges(start)
         elif node and _keeps_columns(m, node):
             fresh = [each for each in operands(node) if each not in seen]
             pending += fresh
@@ -102,6 +105,14 @@ def _first_key_is_visible(m: Match, mask: ir.Value) -> bool:
     return bounded and m.ranges(column).within(mask, -highest, highest)
 
 
+def _counts_columns(m: Match, value: ir.Value) -> ir.Node | None:
+    """Return the Range that a value is, if that runs along its last axis."""
+    counter, shape = producer(view_chain(value, RESHAPES)[0], "Range"), m.fact(value).shape
+    if counter is None or not shape or shape[-1] != dims.product(shape):
+        return None
+    return counter if m.fact(counter.outputs[0]).shape == shape[-1:] else None
+
+
 def _keeps_columns(m: Match, node: ir.Node) -> bool:
     if kind(node) in RESHAPES:
         before, after = m.fact(node.inputs[0]).shape, m.fact(node.outputs[0]).shape
@@ -110,17 +121,14 @@ def _keeps_columns(m: Match, node: ir.Node) -> bool:
 
 
 def _defused(m: Match, mask: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Return a mask under which Softmax gives no NaN, and the factor that zeroes the rows."""
     choice = producer(mask, "Where")
-    fills = [scalar(each) for each in choice.inputs[1:]] if choice else []
-    if (
-        choice
-        and fills == [0, -math.inf]
-        and m.dtype(mask) == Type.FLOAT
-        and m.shape(choice.inputs[0]) == m.shape(mask)
-    ):
-        # Beside a 0, fp32's lowest number masks as fully as -inf, and no score overflows it.
-        alive = by_row(m, "ReduceMax", operands(choice)[0], Type.FLOAT)
-        return m.op.Where(choice.inputs[0], 0.0, lowest(Type.FLOAT)), alive
+    if choice is not None and m.dtype(mask) == Type.FLOAT:
+        visible, *fills = operands(choice)
+        if list(map(scalar, fills)) == [0, -math.inf] and m.shape(visible) == m.shape(mask):
+            # Beside a 0, fp32's lowest number masks as fully as -inf, and no score overflows it.
+            alive = by_row(m, "ReduceMax", visible, Type.FLOAT)
+            return m.op.Where(visible, 0.0, lowest(Type.FLOAT)), alive
     return without_dead_rows(m, mask, _dead_rows(m, mask))
 
 

@@ -10,6 +10,7 @@ from fusions.analysis.dims import Dim
 from fusions.analysis.fact import Site
 from fusions.analysis.masks import Mask
 from fusions.analysis.operators import ATTENTION, OWN_DOMAIN
+from fusions.graph import operands
 from fusions.rewrite import Match, any_op
 
 recognized = any_op(ATTENTION)
@@ -28,17 +29,14 @@ class Rotary(NamedTuple):
     @classmethod
     def of(cls, node: Site) -> "Rotary":
         rows, cos, sin = map(node.value, ("position_ids", "cos_cache", "sin_cache"))
-        return cls(
-            rows,
-            cos,
-            sin,
-            node.attribute("interleaved", 0),
-            node.attribute("rotary_embedding_dim", 0),
-        )
+        interleaved = node.attribute("interleaved", 0)
+        return cls(rows, cos, sin, interleaved, node.attribute("rotary_embedding_dim", 0))
 
     def turn(self, m: Match, value: ir.Value, heads: int) -> ir.Value:
         settings = {"interleaved": self.interleaved, "rotary_embedding_dim": self.width}
-        return m.ms.RotaryEmbedding(value, *self[:3], num_heads=heads, **settings)
+        return m.ms.RotaryEmbedding(
+            value, self.rows, self.cos, self.sin, num_heads=heads, **settings
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,15 +61,15 @@ class Attention:
     def of(cls, m: Match) -> "Attention":
         site = m.site()
         get, setting = site.operand, site.attribute
-        past_key, past_value, rows, cos, sin = map(
-            get, ("past_key", "past_value", "rows", "cos", "sin")
-        )
+        past_key, past_value = get("past_key"), get("past_value")
+        rows, cos, sin = get("rows"), get("cos"), get("sin")
         mask = Mask(bool(setting("causal")), setting("window"), get("padding"))
         turning = setting("interleaved"), setting("rotary_width")
+        query, key, value, *_ = operands(m.root)
         return cls(
-            m.input(0),
-            m.input(1),
-            m.input(2),
+            query,
+            key,
+            value,
             heads=setting("heads"),
             scale=setting("scale"),
             bias=get("bias"),

@@ -1,6 +1,9 @@
+from itertools import permutations
+
 import numpy as np
 import onnx_ir as ir
 
+from fusions.analysis import dims
 from fusions.analysis.views import part_of
 from fusions.graph import MICROSOFT, Array, array, operands, producer, sole_reader
 from fusions.passes.operands import is_row
@@ -9,40 +12,46 @@ from fusions.rewrite import Match, Replacement, any_op, rule
 
 @rule(any_op(f"{MICROSOFT}.MultiHeadAttention"))
 def attention_bias_fusion(m: Match) -> Replacement:
-    """Hand the biases of Q, K and V to a MultiHeadAttention that transposes them anyway."""
+    """Lets MultiHeadAttention add the biases of Q, K and V, since it has to copy them anyway."""
     node = m.site()
     if node.has("bias") or not node.has("value") or not node.result("qk"):
         return None
-    given = [m.input(index) for index in range(3)]
-    found = [_unbiased(m, each) if len(m.shape(each)) == 3 else None for each in given]
-    if not any(found):
+    given = [node.value(name) for name in ("query", "key", "value")]
+    found = {value: _unbiased(m, value) for value in given if len(m.shape(value)) == 3}
+    width = node.length("query", 2)
+    widths = dims.static((width, width, m.shape(m.output)[2]))
+    if not any(found.values()) or widths is None:
         return None
-    widths = (*[node.length("query", 2)] * 2, m.shape(m.output)[2])
-    parts = [
-        new[1] if new else np.zeros(m.fixed(width, "width"), node.dtype().numpy())
-        for new, width in zip(found, widths)
-    ]
-    unbiased = (new[0] if new else old for new, old in zip(found, given))
-    return dict(zip(m.root.outputs, m.copy_all(m.root, *unbiased, bias=np.concatenate(parts))))
+    unbiased, biases = zip(
+        *(
+            found.get(value) or (value, np.zeros(width, node.dtype().numpy()))
+            for value, width in zip(given, widths)
+        )
+    )
+    return dict(zip(m.root.outputs, m.copy_all(m.root, *unbiased, bias=np.concatenate(biases))))
 
 
 def _unbiased(m: Match, value: ir.Value) -> tuple[ir.Value, Array] | None:
     """Take the bias out of a value, or out of a whole that is split only for this kernel."""
-    split = producer(value, "Split")
-    part = part_of(value, m.facts) if split else None
-    if split and not (
-        part and part.axis == 2 and all(sole_reader(v) is m.root for v in split.outputs)
-    ):
+    if (split := producer(value, "Split")) is None:
+        return _without_bias(m, value)
+    part = part_of(value, m.facts)
+    if part is None or part.axis != 2 or any(sole_reader(v) is not m.root for v in split.outputs):
         return None
-    total = operands(split)[0] if split else value
+    if (found := _without_bias(m, part.source)) is None:
+        return None
+    m.include(split)
+    whole, bias = found
+    piece = m.copy_all(split, whole)[split.outputs.index(value)]
+    return piece, bias[part.start : part.start + part.length]
+
+
+def _without_bias(m: Match, total: ir.Value) -> tuple[ir.Value, Array] | None:
     add = producer(total, "Add")
     if add is None or sole_reader(total) is None:
         return None
-    for source, bias in (operands(add), operands(add)[::-1]):
+    for source, bias in permutations(operands(add)):
         if (content := array(bias)) is not None and is_row(m, bias, source):
-            m.include(*filter(None, (add, split)))
-            if split and part:
-                piece = m.copy_all(split, source)[value.index() or 0]
-                return piece, content.ravel()[part.start : part.start + part.length]
+            m.include(add)
             return source, content.ravel()
     return None

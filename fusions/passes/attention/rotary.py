@@ -11,7 +11,7 @@ import onnx_ir as ir
 from fusions.analysis.dims import Dim
 from fusions.analysis.operators import RESHAPES
 from fusions.analysis.views import count_transposes, part_of, view_chain
-from fusions.graph import Type, attribute, kind, operand, operands, sole_reader
+from fusions.graph import Type, attribute, kind, operands, sole_reader
 from fusions.passes.attention.heads import join_heads, split_heads
 from fusions.passes.attention.rotary_tables import halved
 from fusions.rewrite import Match, Replacement, any_op, lowering, op, rule, var
@@ -29,24 +29,31 @@ class Pairs(NamedTuple):
     interleaved: bool
 
 
+class Joined(NamedTuple):
+    """Two values that a third holds along its last axis, interleaved or side by side."""
+
+    left: ir.Value
+    right: ir.Value
+    interleaved: bool
+
+
 @rule(op.Add(op.Mul(x, cos), op.Mul(turned, sin)))
 def rotary_embedding_fusion(m: Match) -> Replacement:
-    """x * cos + rotate(x) * sin -> RotaryEmbedding: halved or interleaved, whole or partial."""
+    """Replaces the slices and products that rotate queries and keys by their positions, x * cos +
+    rotate(x) * sin, by one RotaryEmbedding."""
     joined = _joined(m, m[turned])
-    negation = joined and m.take(joined[0], "Neg")
-    pairs = joined and negation and _pairs(m, joined[1], operands(negation)[0], joined[2])
-    if not pairs:
+    if joined is None or (negation := m.take(joined.left, "Neg")) is None:
         return None
-    part = part_of(m[x], m.facts)
-    prefix = part and (part.source, part.start, part.length, part.step)
-    if not (m[x] is pairs.source or prefix == (pairs.source, 0, pairs.width, 1)):
+    pairs = _pairs(m, joined.right, operands(negation)[0], joined.interleaved)
+    if pairs is None:
+        return None
+    if m[x] is not pairs.source and not _is_part(m, m[x], pairs.source, 0, pairs.width):
         return None
     m.require(m.shape(m.output) == m.shape(m[x]), "the tables may be larger than what they rotate")
-    m.require(m.shape(m[x])[-1] == pairs.width, "the halves do not make up the whole")
     halves = []
     for table in (m[cos], m[sin]):
-        m.require(m.shape(table)[-1:] == (pairs.width,), "a table does not span the pairs")
-        halves.append(halved(m, table, interleaved=pairs.interleaved))
+        m.require(m.shape(table)[-1:] == (pairs.width,), "a table may not span the pairs")
+        halves.append(halved(m, table, pairs.width, interleaved=pairs.interleaved))
     return _rotated(m, pairs._replace(source=m[x]), *halves)
 
 
@@ -54,13 +61,13 @@ def rotary_embedding_fusion(m: Match) -> Replacement:
 def _by_coordinates(m: Match) -> Replacement:
     """The spelling that joins a * cos - b * sin and b * cos + a * sin."""
     joined = _joined(m, m.output)
-    if not joined:
+    if joined is None:
         return None
-    for binding in _REAL.match(joined[0], m.binding):
-        for both in _IMAGINARY.match(joined[1], binding):
+    for real in _REAL.match(joined.left, m.binding):
+        for both in _IMAGINARY.match(joined.right, real):
             found = both.values
-            pairs = None if both.flaw else _pairs(m, found[first], found[second], joined[2])
-            if pairs and m.shape(pairs.source) == m.shape(m.output):
+            pairs = _pairs(m, found[first], found[second], joined.interleaved)
+            if pairs and not both.flaw and m.shape(pairs.source) == m.shape(m.output):
                 m.include(*both.nodes)
                 m.require(m.shape(found[cos])[-1:] == (pairs.width // 2,), "a table is broadcast")
                 return _rotated(m, pairs, found[cos], found[sin])
@@ -71,8 +78,7 @@ _REAL = op.Sub(op.Mul(first, cos), op.Mul(second, sin))
 _IMAGINARY = op.Add(op.Mul(second, cos), op.Mul(first, sin))
 
 
-def _joined(m: Match, value: ir.Value) -> tuple[ir.Value, ir.Value, bool] | None:
-    """Read a value as two others, side by side or (True) interleaved, along the last axis."""
+def _joined(m: Match, value: ir.Value) -> Joined | None:
     stacked, outer = view_chain(value, RESHAPES)
     node = stacked.producer()
     if node is None or kind(node) != "Concat" or len(node.inputs) != 2 or not m.fact(value).shape:
@@ -83,42 +89,46 @@ def _joined(m: Match, value: ir.Value) -> tuple[ir.Value, ir.Value, bool] | None
     m.include(node, *outer)
     left, right = operands(node)
     if not outer:
-        return left, right, False
+        return Joined(left, right, interleaved=False)
     (left, a), (right, b) = view_chain(left, RESHAPES), view_chain(right, RESHAPES)
     m.include(*a, *b)
     same = m.shape(left) == m.shape(right) == stack[:-1] and stack[:-2] == shape[:-1]
-    return (left, right, True) if same and stack[-1] == 2 else None
+    return Joined(left, right, interleaved=True) if same and stack[-1] == 2 else None
 
 
 def _pairs(m: Match, a: ir.Value, b: ir.Value, interleaved: bool) -> Pairs | None:
     """Check that `a` and `b` are the first and the second coordinates of one tensor's pairs."""
-    one, two = part_of(a, m.facts), part_of(b, m.facts)
-    if not one or not two or one.source is not two.source or kind(one.node) == "Gather":
+    if (part := part_of(a, m.facts)) is None or kind(part.node) == "Gather":
         return None
-    last, half = len(m.shape(one.source)) - 1, one.length
-    wanted = [(last, 0, half, 2), (last, 1, half, 2)]
-    if not interleaved:
-        wanted = [(last, 0, half, 1), (last, half, half, 1)]
-    return Pairs(one.source, 2 * half, interleaved) if [one[2:], two[2:]] == wanted else None
+    source, half = part.source, part.length
+    start, step = (1, 2) if interleaved else (half, 1)
+    if _is_part(m, a, source, 0, half, step) and _is_part(m, b, source, start, half, step):
+        return Pairs(source, 2 * half, interleaved)
+    return None
+
+
+def _is_part(
+    m: Match, value: ir.Value, source: ir.Value, start: int, length: Dim, step: int = 1
+) -> bool:
+    """Return whether a value is these elements of a source's last axis."""
+    part = part_of(value, m.facts)
+    if part is None or part.source is not source or part.axis != len(m.shape(source)) - 1:
+        return False
+    return (part.start, part.length, part.step) == (start, length, step)
 
 
 def _rotated(m: Match, pairs: Pairs, cosines: ir.Value, sines: ir.Value) -> Replacement:
     """Replace the root, or the Concat that puts the rest of each head back beside it."""
-    reader, part = sole_reader(m.output), part_of(pairs.source, m.facts)
-    if reader and part and kind(reader) == "Concat" and reader.inputs[0] is m.output:
-        rest, shape = part_of(operands(reader)[-1], m.facts), m.shape(part.source)
-        last = len(shape) - 1
+    join, part = sole_reader(m.output), part_of(pairs.source, m.facts)
+    if join and part and kind(join) == "Concat" and join.inputs[:-1] == (m.output,):
+        whole, rest, shape = part.source, operands(join)[-1], m.shape(part.source)
         if (
-            len(reader.inputs) == 2
-            and m.shape(reader.outputs[0]) == shape
-            and part[2:] == (last, 0, pairs.width, 1)
-            and rest is not None
-            and rest[1:] == (part.source, last, pairs.width, shape[-1] - pairs.width, 1)
+            m.shape(join.outputs[0]) == shape
+            and _is_part(m, pairs.source, whole, 0, pairs.width)
+            and _is_part(m, rest, whole, pairs.width, shape[-1] - pairs.width)
         ):
-            m.include(reader)
-            return {
-                reader.outputs[0]: rotate(m, pairs._replace(source=part.source), cosines, sines)
-            }
+            m.include(join)
+            return {join.outputs[0]: rotate(m, pairs._replace(source=whole), cosines, sines)}
     return rotate(m, pairs, cosines, sines)
 
 
@@ -130,16 +140,15 @@ def rotate(m: Match, pairs: Pairs, cosines: ir.Value, sines: ir.Value) -> ir.Val
     source, *tables = (with_rank(m, v, len(shape)) for v in (pairs.source, cosines, sines))
     if len(shape) == 3:
         source, *tables = (m.op.Unsqueeze(v, axes=[2]) for v in (source, *tables))
-    heads_first = m.shape(tables[0])[2] != 1 or (
-        m.shape(tables[0])[1] == 1 and not isinstance(m.shape(source)[2], int)
-    )
-    if heads_first:
-        m.require(m.shape(tables[0])[1] == 1, "the tables differ from head to head")
-    else:
+    rows, outer, inner, _ = m.shape(tables[0], rank=4)
+    # The tables vary along the tokens. If they do not vary at all, tokens have no fixed number.
+    heads_first = inner != 1 or (outer == 1 and not isinstance(m.shape(source)[2], int))
+    columns, by_head = (inner, outer) if heads_first else (outer, inner)
+    m.require(by_head == 1, "the tables differ from head to head")
+    if not heads_first:
         source = transpose(m, source, (0, 2, 1, 3))
     batch, heads, tokens, width = m.shape(source)
     heads, width = m.fixed(heads, "number of heads"), m.fixed(width, "head size")
-    rows, columns = m.shape(tables[0])[0], m.shape(tables[0])[2 if heads_first else 1]
     m.require(rows in (1, batch) and columns in (1, tokens), "a table may not fit the tokens")
     half = pairs.width // 2
     tables = [expand(m, reshape(m, t, (rows, columns, half)), (rows, tokens, half)) for t in tables]
@@ -176,15 +185,17 @@ def _was_transposed(m: Match, value: ir.Value) -> bool:
 
 @lowering(any_op("RotaryEmbedding"))
 def standard_rotary_lowering(m: Match) -> Replacement:
-    """Turn the opset-23 RotaryEmbedding into the runtime's own, which any opset can hold."""
-    source, tables = m.input(), [m.input(1), m.input(2)]
-    if (positions := operand(m.root, 3)) is not None:
+    """Replaces the RotaryEmbedding of opset 23 by the runtime's own, which older releases also
+    have."""
+    node = m.site()
+    source, *tables = map(node.value, ("X", "cos_cache", "sin_cache"))
+    if (positions := node.operand("position_ids")) is not None:
         tables = [m.op.Gather(table, positions) for table in tables]
     flat = len(m.shape(source)) == 3
     if flat:
-        source = split_heads(m, source, m.site().count("num_heads"))
-    width = m.fixed(attribute(m.root, "rotary_embedding_dim") or m.shape(source)[3], "head size")
-    m.require(m.shape(tables[0])[2:] == (width // 2,), "a table does not span the pairs")
+        source = split_heads(m, source, node.count("num_heads"))
+    width = m.fixed(node.attribute("rotary_embedding_dim") or m.shape(source)[-1], "head size")
+    m.require(m.shape(tables[0])[2:] == (width // 2,), "a table may not span the pairs")
     pairs = Pairs(source, width, attribute(m.root, "interleaved") == 1)
     result = rotate(m, pairs, *(m.op.Unsqueeze(table, axes=[1]) for table in tables))
     return join_heads(m, result) if flat else result

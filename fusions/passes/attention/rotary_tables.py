@@ -7,28 +7,46 @@ from fusions import weights
 from fusions.analysis.operators import RESHAPES, UNARY
 from fusions.analysis.shapes import slice_bounds
 from fusions.analysis.views import permutation
-from fusions.graph import Array, array, attribute, constant, kind, operands, scalar
+from fusions.graph import Array, array, attribute, constant, kind, operands, producer, scalar
 from fusions.rewrite import Match
 from fusions.rewrite.reshaping import reshape
 
+_MOST_STEPS = 24
 
-def halved(m: Match, table: ir.Value, *, interleaved: bool) -> ir.Value:
+
+def halved(m: Match, table: ir.Value, width: int, *, interleaved: bool) -> ir.Value:
     """Return [a, b] for a last axis that is [a, b, a, b], or, if `interleaved`, [a, a, b, b]."""
-    reason = "the two members of a pair may turn by different angles"
     origin, steps = table, list[tuple[ir.Node, ir.Value]]()
-    while (node := origin.producer()) is not None and not _doubles(m, node, interleaved):
-        origin = m.need(next((v for v in operands(node) if scalar(v) is None), None), reason)
-        m.require(len(steps) < 24 and _keeps_last_axis(m, node, origin), reason)
-        steps.insert(0, (node, origin))
-    if node is None:
-        tensor = m.need(constant(origin), reason)
-        small = tensor.nbytes <= weights.WHOLE_BYTES
-        m.require(small and _halves_agree(tensor.numpy(), interleaved), reason)
-    elif kind(node) == "Concat" and all(kind(n) in (*UNARY, *RESHAPES, "Mul") for n, _ in steps):
-        return _recomputed(m, operands(node)[0], steps)
-    width = m.fixed(m.shape(table)[-1], "head size")
+    while len(steps) < _MOST_STEPS and (source := _behind(m, origin, interleaved)) is not None:
+        steps.insert(0, source)
+        _, origin = source
+    m.require(
+        _is_doubled(m, origin, interleaved),
+        "the two members of a pair may turn by different angles",
+    )
+    join = producer(origin, "Concat")
+    if join and all(kind(node) in (*UNARY, *RESHAPES, "Mul") for node, _ in steps):
+        return _recomputed(m, operands(join)[0], steps)
     end, step = (width, [2]) if interleaved else (width // 2, None)
     return m.op.Slice(table, starts=[0], ends=[end], axes=[-1], steps=step)
+
+
+def _behind(m: Match, value: ir.Value, interleaved: bool) -> tuple[ir.Node, ir.Value] | None:
+    """Return a value's node and its operand, if it treats all places of the last axis alike."""
+    node = value.producer()
+    if node is None or _doubles(m, node, interleaved):
+        return None
+    source = next((each for each in operands(node) if scalar(each) is None), None)
+    return (node, source) if source is not None and _keeps_last_axis(m, node, source) else None
+
+
+def _is_doubled(m: Match, value: ir.Value, interleaved: bool) -> bool:
+    if (node := value.producer()) is not None:
+        return _doubles(m, node, interleaved)
+    tensor = constant(value)
+    if tensor is None or tensor.nbytes > weights.WHOLE_BYTES:
+        return False
+    return _halves_agree(tensor.numpy(), interleaved)
 
 
 def _recomputed(m: Match, half: ir.Value, steps: list[tuple[ir.Node, ir.Value]]) -> ir.Value:
@@ -55,12 +73,8 @@ def _doubles(m: Match, node: ir.Node, interleaved: bool) -> bool:
     if name in RESHAPES:  # Pairs along one of the last two axes, which are then flattened.
         inner, before = inputs[0].producer(), m.shape(inputs[0])
         axis = -1 if interleaved else -2
-        if (
-            inner is None
-            or len(before) < 2
-            or before[axis] != 2
-            or before[-2] * before[-1] != shape[-1]
-        ):
+        paired = len(before) >= 2 and before[axis] == 2 and before[-2] * before[-1] == shape[-1]
+        if inner is None or not paired:
             return False
         if kind(inner) == "Concat":
             return len(set(inner.inputs)) == 1 and m.shape(inner.inputs[0])[axis] == 1

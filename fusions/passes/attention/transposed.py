@@ -22,16 +22,18 @@ def softmax_over_rows(m: Match) -> Replacement:
     if reader is None or kind(reader) != "Transpose" or m.opset < 13:
         return None
     rank = len(m.shape(m.output))
-    restated = _transposed(m) if m.site().axis(-1, rank) == rank - 2 else None
-    return restated and swap_last_two(m, m.op.Softmax(restated, axis=-1))
+    if m.site().axis(-1, rank) != rank - 2 or (restated := _transposed(m)) is None:
+        return None
+    return swap_last_two(m, m.op.Softmax(restated, axis=-1))
 
 
 def softmax_of_swapped(m: Match) -> Replacement:
     """A Softmax of K Q^T transposed is restated on Q K^T."""
     perm = permutation(m.node(swapped), m.facts)
     last = len(perm) - 1
-    restated = _transposed(m) if perm == [*range(last - 1), last, last - 1] else None
-    return restated and m.copy(m.root, restated)
+    if perm != [*range(last - 1), last, last - 1] or (restated := _transposed(m)) is None:
+        return None
+    return m.copy(m.root, restated)
 
 
 def _transposed(m: Match) -> ir.Value | None:
@@ -39,22 +41,24 @@ def _transposed(m: Match) -> ir.Value | None:
     if (found := trace(m[scores])) is None:
         return None
     product, steps = found
-    m.include(product, *(node for node, _ in steps))
+    m.include(product, *(step.node for step in steps))
     left, right = operands(product)
     m.require(min(len(m.shape(left)), len(m.shape(right))) >= 2, "an operand is a vector")
     result = m.op.MatMul(swap_last_two(m, right), swap_last_two(m, left))
-    for node, index in steps:
-        *lead, rows, columns = m.shape(node.outputs[0])
-        if kind(node) in RESHAPES:
-            m.require(
-                m.shape(result)[-2:] == (columns, rows), "the scores are reshaped across keys"
-            )
-            result = reshape(m, result, (*lead, columns, rows))
-            continue
-        inputs = operands(node)
-        for at, value in enumerate(inputs):
-            if at != index and any(dim != 1 for dim in m.shape(value)):
-                inputs[at] = swap_last_two(m, with_rank(m, value, len(lead) + 2))
-        inputs[index] = result
-        result = m.copy(node, *inputs)
+    for step in steps:
+        shape = m.shape(step.result)
+        if step.kind in RESHAPES:
+            same = shape[-2:] == m.shape(step.source)[-2:]
+            m.require(same, "the scores are reshaped across queries or keys")
+            result = reshape(m, result, (*shape[:-2], *m.shape(result)[-2:]))
+        else:
+            inputs = [_swapped(m, value, len(shape)) for value in operands(step.node)]
+            inputs[step.slot] = result
+            result = m.copy(step.node, *inputs)
     return result
+
+
+def _swapped(m: Match, operand: ir.Value, rank: int) -> ir.Value:
+    if all(dim == 1 for dim in m.shape(operand)):
+        return operand
+    return swap_last_two(m, with_rank(m, operand, rank))

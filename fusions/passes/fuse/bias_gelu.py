@@ -7,5 +7,5 @@ biased = op.Add(x, bias)
 
 @rule(op.ms.Gelu(biased) | op.Gelu(biased))
 def bias_gelu_fusion(m: Match) -> Replacement:
-    """Gelu(x + bias) -> BiasGelu(x, bias)."""
+    """Joins a Gelu and the bias that is added before it into one BiasGelu."""
     return m.ms.BiasGelu(m[x], row(m, m[bias], m[x]))

@@ -1,4 +1,5 @@
 import math
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -13,59 +14,79 @@ from fusions.rewrite import Match, Replacement, any_op, rule
 from fusions.rewrite.reshaping import reshape
 
 _ROTARY = "com.microsoft.RotaryEmbedding"
+_LARGEST_BLOCK, _MOST_NODES = 1 << 16, 12
+
+
+class Order(NamedTuple):
+    """A shuffle that repeats in each block of a tensor's elements."""
+
+    origins: Array
+    """For each place in a block, the place that its element comes from."""
+    run: int
+    """How many neighbours always move together."""
+
+    def across(self, width: dims.Dim) -> Array | None:
+        """Return the origins for a row of this many channels, if it consists of whole blocks."""
+        if not isinstance(width, int) or width % len(self.origins):
+            return None
+        return (np.arange(0, width, len(self.origins))[:, None] + self.origins).ravel()
 
 
 @rule(any_op("Transpose"))
 def channel_order_folding(m: Match) -> Replacement:
-    """Fold a Transpose that only reorders channels into the projection before or after it."""
-    found = _reordering(m, m.root)
+    """Where a Transpose only shuffles the channels that a MatMul gives or takes, shuffles the
+    weights instead."""
+    if (order := _order_of(m, m.root)) is None:
+        return None
     siblings: dict[ir.Value, ir.Value] = {}
-    reordered = found and _reordered(m, m.input(), *found, siblings)
-    return reordered and {m.output: reshape(m, reordered, m.shape(m.output)), **siblings}
+    if (reordered := _reordered(m, m.input(), order, siblings)) is None:
+        return None
+    return {m.output: reshape(m, reordered, m.shape(m.output)), **siblings}
 
 
 @channel_order_folding.rule(any_op(*PROJECTIONS))
 def _before_projection(m: Match) -> Replacement:
-    projection, source, factors = Projection.of(m.root), m.input(), []
-    while projection and (node := m.take(source, *RESHAPES, "Mul")):
+    if (projection := Projection.of(m.root)) is None:
+        return None
+    source, factors, shape = m.input(), list[ir.Value](), m.fact(m.input()).shape
+    while node := m.take(source, *RESHAPES, "Mul"):
         source, *others = operands(node)
         if kind(node) == "Mul":
-            shape = m.fact(m.input()).shape
-            if m.fact(source).shape != shape or (m.fact(others[0]).shape or (0,))[-1] != 1:
+            (factor,) = others
+            scales_rows = (m.fact(factor).shape or ())[-1:] == (1,)
+            if m.fact(source).shape != shape or not scales_rows:
                 return None
-            factors += others
+            factors.insert(0, factor)
     node = m.take(source, "Transpose")
-    found = _reordering(m, node) if node and projection else None
-    order = _tiled(found[0], m.shape(m.input())[-1]) if found else None
-    if node is None or projection is None or order is None:
+    if node is None or (order := _order_of(m, node)) is None:
+        return None
+    if (channels := order.across(m.shape(m.input())[-1])) is None:
         return None
     source = reshape(m, operands(node)[0], m.shape(m.input()))
-    for factor in reversed(factors):
+    for factor in factors:
         source = m.op.Mul(source, factor)
-    return projection.with_inputs(m, np.argsort(order)).build(m, source)
+    return projection.with_inputs(m, np.argsort(channels)).build(m, source)
 
 
-def _reordering(m: Match, node: ir.Node) -> tuple[Array, int] | None:
-    """Return the order in which a Transpose reads each block, and the length of unbroken runs."""
-    shape = m.fact(node.inputs[0]).shape
-    perm = permutation(node, m.facts) if shape else []
+def _order_of(m: Match, transpose: ir.Node) -> Order | None:
+    shape = m.fact(transpose.inputs[0]).shape
+    if not shape:
+        return None
+    perm = permutation(transpose, m.facts)
     moved = [axis for axis, origin in enumerate(perm) if axis != origin]
-    block = dims.static(shape[moved[0] :]) if shape and moved else None
-    if block is None or not 0 < math.prod(block) <= 1 << 16:
+    if not moved:
         return None
-    order = np.arange(math.prod(block)).reshape(block)
-    order = order.transpose([axis - moved[0] for axis in perm[moved[0] :]])
-    return order.ravel(), math.prod(block[moved[-1] - moved[0] + 1 :])
-
-
-def _tiled(order: Array, width: dims.Dim) -> Array | None:
-    if not isinstance(width, int) or width % len(order):
+    first, last = moved[0], moved[-1]
+    block = dims.static(shape[first:])
+    if block is None or not 0 < math.prod(block) <= _LARGEST_BLOCK:
         return None
-    return (np.arange(0, width, len(order))[:, None] + order).ravel()
+    origins = np.arange(math.prod(block)).reshape(block)
+    origins = origins.transpose([axis - first for axis in perm[first:]])
+    return Order(origins.ravel(), math.prod(block[last - first + 1 :]))
 
 
 def _reordered(
-    m: Match, value: ir.Value, order: Array, run: int, siblings: dict[ir.Value, ir.Value]
+    m: Match, value: ir.Value, order: Order, siblings: dict[ir.Value, ir.Value]
 ) -> ir.Value | None:
     """Rebuild a value with its channels in another order, back to the projection that makes it.
 
@@ -73,45 +94,56 @@ def _reordered(
     """
     node = m.take(value, *PROJECTIONS, *RESHAPES, *NORMS, _ROTARY, "Add", "Mul", "Split")
     shape = m.fact(value).shape
-    if node is None or not shape or len(m.nodes) > 12:
+    if node is None or not shape or len(m.nodes) > _MOST_NODES:
         return None
-    name, (source, *others) = kind(node), operands(node)
-    whole = _tiled(order, shape[-1])
-    if name in PROJECTIONS:
-        if whole is None or (projection := Projection.of(node)) is None:
-            return None
-        return projection.with_outputs(m, whole).build(m, source)
+    name, source = kind(node), operands(node)[0]
+    if name in RESHAPES or _treats_runs_alike(m, node, order):
+        inner = _reordered(m, source, order, siblings)
+        return None if inner is None else m.copy(node, inner)
+    if (channels := order.across(shape[-1])) is None:
+        return None
     if name == "Split":
-        part, width = part_of(value, m.facts), m.shape(source)[-1]
-        if (
-            whole is None
-            or part is None
-            or part.axis != len(shape) - 1
-            or not isinstance(width, int)
-        ):
-            return None
-        order = np.arange(width)
-        order[part.start : part.start + part.length] = part.start + whole
-        inner = _reordered(m, source, order, math.gcd(run, part.start), siblings)
-        siblings.update(zip(node.outputs, m.copy_all(node, inner)) if inner else ())
-        return siblings.pop(value, None)
+        return _reordered_part(m, value, Order(channels, order.run), siblings)
     if name in ("Add", "Mul"):
-        source, other = sorted((source, others[0]), key=is_constant)
-        if whole is None or not is_constant(other) or m.fact(source).shape != shape:
+        source, other = sorted(operands(node), key=is_constant)
+        if not is_constant(other) or m.fact(source).shape != shape:
             return None
-        inner = _reordered(m, source, order, run, siblings)
-        if inner is not None and scalar(other) is None:
-            other = m.constant(along(m, other, source, -1)[whole])
-        return inner and m.copy(node, inner, other)
-    if name == _ROTARY:  # It turns all heads of a token alike.
-        head = dims.divide(shape[-1], attribute(node, "num_heads", 0))
-        if len(shape) != 3 or whole is None or not head or dims.divide(run, head) is None:
+        if (inner := _reordered(m, source, order, siblings)) is None:
             return None
-    elif name in NORMS and (
-        dims.divide(run, shape[-1]) is None
-        or attribute(node, "axis", -1) != -1
-        or any(m.shape(each) != shape[-1:] for each in others)
-    ):
+        if scalar(other) is None:
+            other = m.constant(along(m, other, source, -1)[channels])
+        return m.copy(node, inner, other)
+    projection = Projection.of(node)
+    return None if projection is None else projection.with_outputs(m, channels).build(m, source)
+
+
+def _reordered_part(
+    m: Match, value: ir.Value, order: Order, siblings: dict[ir.Value, ir.Value]
+) -> ir.Value | None:
+    part = part_of(value, m.facts)
+    if part is None or part.axis != len(m.shape(value)) - 1:
         return None
-    inner = _reordered(m, source, order, run, siblings)
-    return inner and m.copy(node, inner)
+    if not isinstance(width := m.shape(part.source)[-1], int):
+        return None
+    origins = np.arange(width)
+    origins[part.start : part.start + part.length] = part.start + order.origins
+    whole = Order(origins, math.gcd(order.run, part.start, width))
+    if (inner := _reordered(m, part.source, whole, siblings)) is None:
+        return None
+    siblings.update(zip(part.node.outputs, m.copy_all(part.node, inner)))
+    return siblings.pop(value)
+
+
+def _treats_runs_alike(m: Match, node: ir.Node, order: Order) -> bool:
+    """A norm does the same to all rows, and rotary embedding to all heads of a token."""
+    shape = m.shape(node.outputs[0])
+    if kind(node) == _ROTARY:
+        head = dims.divide(shape[-1], attribute(node, "num_heads", 0))
+        within_tokens = len(shape) == 3 and order.across(shape[-1]) is not None
+        return within_tokens and head is not None and dims.divide(order.run, head) is not None
+    return (
+        kind(node) in NORMS
+        and dims.divide(order.run, shape[-1]) is not None
+        and attribute(node, "axis", -1) == -1
+        and all(m.shape(each) == shape[-1:] for each in operands(node)[1:])
+    )

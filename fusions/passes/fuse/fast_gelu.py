@@ -14,11 +14,12 @@ biased = op.Add(x, bias)
 
 @rule(0.5 * x * (1 + tanh) | x * (0.5 + 0.5 * tanh))
 def fast_gelu_fusion(m: Match) -> Replacement:
-    """Gelu's approximation by tanh -> FastGelu(x), or the standard Gelu from opset 20."""
+    """Replaces the formula that approximates Gelu with tanh by one FastGelu, or by the standard
+    Gelu from opset 20."""
     return m.op.Gelu(m[x], approximate="tanh") if m.has("Gelu") else m.ms.FastGelu(m[x])
 
 
 @rule(op.ms.FastGelu(biased) | op.Gelu(biased, approximate="tanh"))
 def bias_fast_gelu_fusion(m: Match) -> Replacement:
-    """FastGelu(x + bias) -> FastGelu(x, bias)."""
+    """Lets a FastGelu add the bias that comes before it."""
     return m.ms.FastGelu(m[x], row(m, m[bias], m[x]))

@@ -15,5 +15,5 @@ half = whole(0.5 * x)
     | 0.5 * x * (1 - op.Erf(x / -sqrt(2)))
 )
 def gelu_fusion(m: Match) -> Replacement:
-    """x/2 * (1 + erf(x / sqrt 2)) -> Gelu(x), the standard one from opset 20."""
+    """Replaces the formula x/2 * (1 + erf(x / sqrt(2))), however it is arranged, by one Gelu."""
     return m.op.Gelu(m[x]) if m.has("Gelu") else m.ms.Gelu(m[x])

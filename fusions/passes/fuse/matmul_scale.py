@@ -12,7 +12,7 @@ times, over = op.Mul(x, k), op.Div(x, k)
 
 @rule(op.Mul(linear, k) | op.Div(linear, k))
 def mat_mul_scale_folding(m: Match) -> Replacement:
-    """Fold a constant factor before or after a MatMul, with or without bias, into its weights."""
+    """Works a constant factor before or after a MatMul into its weights."""
     if not (_is_matrix(m) and is_constant(m[k])) or (bias in m and not is_constant(m[bias])):
         return None
     if sole_reader(m[linear]) is None:

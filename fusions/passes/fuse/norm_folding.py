@@ -14,7 +14,6 @@ from fusions.graph import (
     attribute,
     constant,
     is_used,
-    operand,
     operands,
     sole_reader,
 )
@@ -36,7 +35,8 @@ norm = any_op(*NORMS, where=_is_open)
 
 @cleanup(op.Mul(norm, k))
 def norm_folding(m: Match) -> Replacement:
-    """Fold a scale, a bias, and casts from and back to fp16, into the norm beside them."""
+    """Lets a normalization do the scaling, the shift and the fp16 casts that the model does around
+    it."""
     node = m.node(norm)
     source, scale, *bias = operands(node)
     if (factor := _affine_operand(m, scale)) is None:
@@ -53,11 +53,11 @@ def norm_folding(m: Match) -> Replacement:
 @norm_folding.rule(op.Add(norm, k))
 def _bias(m: Match) -> Replacement:
     node = m.node(norm)
-    if node.op_type != "LayerNormalization" or operand(node, 2):
+    if node.op_type != "LayerNormalization" or m.site(node).has("B"):
         return None
     source, scale = operands(node)
     bias = _affine_operand(m, scale)
-    return bias and m.copy(node, source, scale, bias)
+    return None if bias is None else m.copy(node, source, scale, bias)
 
 
 @norm_folding.rule(op.Reshape(norm, ...))
@@ -77,11 +77,8 @@ def _casts(m: Match) -> Replacement:
     if (cast := m.take(wide, "Cast")) is None or not all(map(constant, affine)):
         return None
     source = operands(cast)[0]
-    if (m.dtype(source), m.dtype(wide), m.dtype(m.output)) != (
-        Type.FLOAT16,
-        Type.FLOAT,
-        Type.FLOAT16,
-    ):
+    in_fp16 = m.dtype(source) == m.dtype(m.output) == Type.FLOAT16
+    if not in_fp16 or m.dtype(wide) != Type.FLOAT:
         return None
     narrowed = _affine(m, [m.weight(each).numpy() for each in affine], Type.FLOAT16)
     return mended(m, [m.copy(node, source, *narrowed)])[0]

@@ -1,5 +1,7 @@
 """The cores of layer and RMS normalization. `NormFolding` then adds scale, bias and casts."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -9,8 +11,6 @@ from fusions.graph import Type, attribute
 from fusions.providers.hazard import FP16_STATISTICS
 from fusions.rewrite import Match, Pattern, Replacement, number, op, rule, var, whole
 from fusions.rewrite.reshaping import reshape
-
-_TYPES, _WIDE = (Type.FLOAT, Type.FLOAT16), "the kernels compute in fp32 at most"
 
 x, gamma, beta, epsilon = var(), var(), var(), number()
 
@@ -31,7 +31,7 @@ multiplier = whole(gamma * inverse_deviation)
 
 @rule(centred * inverse_deviation | gamma * centred * inverse_deviation)
 def layer_norm_fusion(m: Match) -> Replacement:
-    """(x - mean) / sqrt(variance + epsilon) -> LayerNormalization, standard from opset 17."""
+    """Replaces the formula (x - mean) / sqrt(variance + epsilon) by one LayerNormalization."""
     core = _normalized(m, "LayerNormalization", mean, variance)
     return m.op.Mul(core, m[gamma]) if gamma in m else core
 
@@ -51,25 +51,21 @@ def _with_rows_as_channels(m: Match) -> Replacement:
     shape, ranges = m.shape(m[x]), m.ranges()
     others = [0, *range(2, len(shape))]
     axes = [_axes(m.site(m.node(each)), len(shape)) for each in (mean, squares)]
-    m.require(shape[:1] == (1,) and axes == [others, others], "its statistics are not by row")
-    m.require(attribute(m.node(mean), "keepdims", 1), "the mean drops its axes")
-    width = dims.product(shape[2:])
-    m.require(width == m.number(count) and isinstance(width, int), "it is not a variance")
+    kept = attribute(m.node(mean), "keepdims", 1)
+    by_row = shape[:1] == (1,) and axes == [others, others] and kept
+    m.require(by_row, "its statistics are not by row")
+    width = m.fixed(dims.product(shape[2:]), "normalized length")
+    m.require(width == m.number(count), "the sum of squares is not divided by their number")
     plain = ranges.within(m[gamma], 1, 1) and ranges.within(m[beta], 0, 0)
     m.require(plain and len(m.root.outputs) == 1, "it scales rows, or is training")
-    m.require(m.dtype(m[x]) in _TYPES, _WIDE)
-    rows, ones = (
-        reshape(m, m[x], (shape[1], width)),
-        np.ones(int(m.number(count)), m.dtype(m[x]).numpy()),
-    )
-    settings = {"axis": -1, "epsilon": attribute(m.root, "epsilon", 1e-5)}
-    return reshape(m, m.op.LayerNormalization(rows, ones, **settings), shape)
+    rows, epsilon = reshape(m, m[x], (shape[1], width)), attribute(m.root, "epsilon", 1e-5)
+    return reshape(m, _kernel(m, "LayerNormalization", rows, (width,), epsilon), shape)
 
 
 @rule(x * inverse_rms | gamma * x * inverse_rms)
 def rms_norm_fusion(m: Match) -> Replacement:
-    """x / sqrt(mean(x^2) + epsilon) -> RMSNormalization from opset 23, and below it
-    SimplifiedLayerNormalization."""
+    """Replaces the formula x / sqrt(mean(x^2) + epsilon) by one SimplifiedLayerNormalization, or by
+    the standard RMSNormalization from opset 23."""
     name = "RMSNormalization" if m.has("RMSNormalization") else "SimplifiedLayerNormalization"
     core = _normalized(m, name, mean_square)
     return m.op.Mul(core, m[gamma]) if gamma in m else core
@@ -78,20 +74,24 @@ def rms_norm_fusion(m: Match) -> Replacement:
 def _axes(site: Site, rank: int) -> list[int]:
     if site.node.op_type == "GlobalAveragePool":
         return list(range(2, rank))
-    return sorted(site.axes(rank) or ())
+    every = () if site.attribute("noop_with_empty_axes") else range(rank)
+    return sorted(site.axes(rank) or every)
 
 
 def _normalized(m: Match, name: str, *means: Pattern) -> ir.Value:
-    shape, dtype = m.shape(m[x]), m.dtype(m[x])
-    m.require(dtype in _TYPES, _WIDE)
-    sites = [m.site(m.node(each)) for each in means]
+    shape, sites = m.shape(m[x]), [m.site(m.node(each)) for each in means]
     m.require(all(site.attribute("keepdims", 1) for site in sites), "a mean drops its axes")
     axes, *others = (_axes(site, len(shape)) for site in sites)
     m.require(all(each == axes for each in others), "mean and variance have different axes")
     m.require(axes and axes == list(range(axes[0], len(shape))), "its axes are not the last ones")
-    extent = m.need(dims.static(shape[axes[0] :]), "the normalized length is not fixed")
-    m.require(m.number(epsilon) >= 0 and all(extent), "it may divide by zero")
-    ones = np.ones(extent, dtype.numpy())
+    extent = [m.fixed(shape[axis], "normalized length") for axis in axes]
+    return _kernel(m, name, m[x], extent, m.number(epsilon))
+
+
+def _kernel(m: Match, name: str, source: ir.Value, extent: Sequence[int], eps: float) -> ir.Value:
+    dtype = m.dtype(source)
+    m.require(dtype in (Type.FLOAT, Type.FLOAT16), "the kernels take only fp32 and fp16")
+    m.require(eps >= 0 and all(extent), "its epsilon is negative, or its rows are empty")
     if dtype == Type.FLOAT16:
         m.excuses.add(FP16_STATISTICS)
-    return m.emit(name, m[x], ones, axis=-len(axes), epsilon=m.number(epsilon))[0]
+    return m.emit(name, source, np.ones(extent, dtype.numpy()), axis=-len(extent), epsilon=eps)[0]

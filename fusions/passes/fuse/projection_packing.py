@@ -10,24 +10,25 @@ from fusions.rewrite import Match, Replacement, any_op, rule
 
 FEWEST, MOST = 3, 4
 """With two, the Split costs as much as the product that it saves."""
+_MOST_READERS = 32
 
 
 @rule(any_op(*PROJECTIONS))
 def projection_packing(m: Match) -> Replacement:
-    """Compute several projections of one input, such as Q, K and V, as one and split it."""
+    """Where three or four MatMuls read one input, as those for Q, K and V do, joins their weights
+    into one MatMul and splits its result."""
     own = Projection.of(m.root)
     if own is None or len(uses(m.input())) < FEWEST or _is_packed(m.root):
         return None
-    readers = [node for node, index in islice(uses(m.input()), 32) if not index]
-    readers = [node for node in readers if node.graph is m.graph and node is not m.root]
-    readers = [node for node in readers if not _is_packed(node)]
-    readers.sort(key=m.position)
-    others = (Projection.of(node) for node in readers if not m.is_ready(node.outputs[0]))
+    readers = [node for node, index in islice(uses(m.input()), _MOST_READERS) if index == 0]
+    beside = [node for node in readers if node.graph is m.graph and not _is_packed(node)]
+    later = [node for node in beside if m.position(node) > m.position(m.root)]
+    others = map(Projection.of, sorted(later, key=m.position))
     parts = [own, *(each for each in others if each and each.format == own.format)][:MOST]
     if len(parts) < FEWEST:
         return None
     size = sum(part.tensors[0].nbytes for part in parts)
-    limit = m.target.main and m.target.limits_of(m.target.main).binding_bytes
+    limit = m.target.limits_of(m.target.main).binding_bytes if m.target.main else None
     m.require(not limit or size <= limit, "its weights would be too large for some adapters")
     m.include(*(part.node for part in parts))
     ends, biases = zip(*(_with_bias(m, part) for part in parts))

@@ -6,19 +6,18 @@ from fusions.rewrite import Match, Replacement, op, rule, var
 x, skip, bias = var(), var(), var()
 total = x + skip + bias | x + skip
 
-_BROADCAST = "an operand of the sum may be broadcast in a way that the kernel does not take"
-
 
 @rule(op.LayerNormalization(total, ...))
 def skip_layer_norm_fusion(m: Match) -> Replacement:
-    """LayerNormalization(x + skip + bias) -> SkipLayerNormalization. The sum becomes an output
-    where something else reads it, as in a pre-norm model."""
+    """Joins a residual addition, any bias, and the LayerNormalization after them into one
+    SkipLayerNormalization, which also gives the sum if something else reads it."""
     return _fused(m)
 
 
 @rule(op.SimplifiedLayerNormalization(total, ...) | op.RMSNormalization(total, ...))
 def skip_rms_norm_fusion(m: Match) -> Replacement:
-    """The RMS norm of x + skip + bias -> SkipSimplifiedLayerNormalization, likewise."""
+    """Joins a residual addition, any bias, and the RMS normalization after them into one
+    SkipSimplifiedLayerNormalization."""
     return _fused(m)
 
 
@@ -26,11 +25,15 @@ def _fused(m: Match) -> Replacement:
     shape = m.shape(m[total])
     if bias in m and not is_row(m, m[bias], m[x]):
         return None
-    if len(m.shape(m[skip])) < 2 or m.shape(m[x]) != shape:
-        m.require(len(m.shape(m[x])) < 2 or len(m.shape(m[skip])) < 2, _BROADCAST)
-        return None
+    if min(len(m.shape(m[x])), len(m.shape(m[skip]))) < 2:
+        return None  # It is a bias, and no residual.
+    if m.shape(m[x]) != shape and m.shape(m[skip]) == shape:
+        return None  # The match with the two swapped decides.
     m.require(len(shape) in (2, 3), f"the kernel takes rank 2 or 3, not {len(shape)}")
-    m.require(m.shape(m[skip]) in (shape, (1, *shape[-2:]), shape[-2:]), _BROADCAST)
+    m.require(
+        m.shape(m[x]) == shape and m.shape(m[skip]) in (shape, (1, *shape[-2:]), shape[-2:]),
+        "an operand of the sum may be broadcast in a way that the kernel does not take",
+    )
     m.require(m.site().axis(-1, len(shape)) == len(shape) - 1, "the norm has several axes")
     m.require(not any(map(is_used, m.root.outputs[1:])), "the norm's statistics are read")
     affine = operands(m.root)[1:]

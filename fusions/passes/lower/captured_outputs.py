@@ -8,8 +8,8 @@ from fusions.rewrite import Editor, Match, Replacement, planner
 
 @planner(moves=True)
 def captured_output_copying(editor: Editor) -> None:
-    """Under graph capture, end each output in a kernel that copies it. A replay leaves out the
-    plain copy that a final Reshape makes, and the runtime's own optimizer may add one."""
+    """A captured graph does not replay the plain copy that a final Reshape makes; under
+    `--graph-capture` this pass ends each output in a kernel that does get replayed."""
     outputs = editor.facts.model.graph.outputs
     for index in range(len(outputs)) if editor.target.graph_capture else ():
         node, op_type = outputs[index].producer(), _copier(editor, outputs[index].dtype)

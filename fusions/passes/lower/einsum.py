@@ -12,7 +12,8 @@ a, b = var(), var()
 
 @lowering(op.Einsum(a, b, ...))
 def einsum_lowering(m: Match) -> Replacement:
-    """Restate an Einsum that is a batched product as MatMul, which later passes understand."""
+    """Writes an Einsum that is a matrix product as MatMul, which is faster and which later passes
+    understand."""
     equation = attribute(m.root, "equation").replace(" ", "")
     found = re.fullmatch(r"([a-zA-Z]+),([a-zA-Z]+)->([a-zA-Z]+)", equation)
     if found is None or len(m.root.inputs) != 2 or m.dtype(m.output) not in FLOATS:
@@ -22,9 +23,9 @@ def einsum_lowering(m: Match) -> Replacement:
     repeats = any(len(set(labels)) < len(labels) for labels in found.groups())
     if repeats or not summed or set(left + right) != {*out, *summed}:
         return None
-    m.require((len(left), len(right)) == (len(m.shape(m[a])), len(m.shape(m[b]))), "a rank is off")
-    lengths = dict(zip(left, m.shape(m[a])))
-    agree = all(lengths.setdefault(k, dim) == dim for k, dim in zip(right, m.shape(m[b])))
+    lengths = dict(zip(left, m.shape(m[a], rank=len(left))))
+    in_right = dict(zip(right, m.shape(m[b], rank=len(right))))
+    agree = all(lengths.setdefault(label, dim) == dim for label, dim in in_right.items())
     m.require(agree, "an axis may be broadcast")
     batch = [label for label in out if label in left and label in right]
     rows = [label for label in out if label not in right]

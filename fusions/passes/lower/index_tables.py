@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import onnx_ir as ir
 
@@ -13,7 +15,7 @@ table, index = var(), var()
 
 @lowering(op.Gather(table, index, ...), gain="no position buckets to compute on the CPU")
 def index_tabulation(m: Match) -> Replacement:
-    """T5 and its relatives compute their position buckets on the CPU in every run. This pass
+    """T5 and its relatives compute their position buckets on the CPU in every run; this pass
     computes them once, into a table."""
     source = m[index].producer()
     if source is None or constant(m[table]) is None or not m.placement.falls_back(source):
@@ -22,7 +24,7 @@ def index_tabulation(m: Match) -> Replacement:
     if len(formula) < _FEWEST_NODES or attribute(m.root, "axis", 0):
         return None
     content = m.need(array(m[table], limit=1 << 12), "the table is large")
-    low, high = m.need(m.ranges()(argument), "its argument is unbounded")
+    low, high = m.ranges()(argument) or (-math.inf, math.inf)
 
     def is_level(start: float, end: float) -> bool:
         bounds = m.ranges({argument: (start, end)})(m[index]) if start <= end else (0, 0)
@@ -31,16 +33,14 @@ def index_tabulation(m: Match) -> Replacement:
     reaches = (2**k for k in range(4, 12) if is_level(2**k, high) and is_level(low, -(2**k)))
     # Twice as far, so that no difference in rounding from our own bounds can matter.
     reach = 2 * m.need(next(reaches, None), "the index does not level off")
-    arguments = np.arange(max(low, -reach), min(high, reach) + 1, dtype=np.int64)
+    first, last = (int(min(max(end, -reach), reach)) for end in (low, high))
+    arguments = np.arange(first, last + 1, dtype=np.int64)
     try:
         indices = evaluate(formula, m.facts.model, {argument: arguments})[0].ravel()
     except CannotEvaluate:
         return None
-    m.require(
-        len(indices) and -len(content) <= indices.min() <= indices.max() < len(content),
-        "it is out of range",
-    )
-    first, last = int(arguments[0]), int(arguments[-1])
+    inside = all(-len(content) <= each < len(content) for each in indices)
+    m.require(inside, "an index may be beyond the table")
     m.include(*formula)
     return m.op.Gather(content[indices], m.op.Sub(m.op.Clip(argument, min=first, max=last), first))
 

@@ -13,7 +13,7 @@ _PLAIN = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_i
 
 @planner()
 def constant_lifting(editor: Editor) -> None:
-    """Turn Constant nodes into initializers, as the runtime does on loading."""
+    """Stores the value of each Constant node as a weight, as the runtime does on loading."""
     editor.restructure(partial(_lift, may_touch=editor.may_touch))
 
 

@@ -12,7 +12,7 @@ _SAMPLE = 1024
 
 @planner()
 def weight_deduplication(editor: Editor) -> None:
-    """Keep one of each set of equal constants."""
+    """Stores equal weights once."""
     duplicates: dict[ir.Value, ir.Value] = {}
     for graph in editor.graphs():
         candidates = [
@@ -23,9 +23,8 @@ def weight_deduplication(editor: Editor) -> None:
             and not value.is_graph_output()
             and all(editor.may_touch(reader) for reader, _ in uses(value))
         ]
-        for alike in _groups(
-            candidates, _outline
-        ):  # A large one is read only if its start matches.
+        for alike in _groups(candidates, _outline):
+            # A large one is read whole only if its start matches another's.
             small = _tensor(alike[0]).nbytes <= _SAMPLE
             for first, *rest in [alike] if small else _groups(alike, weights.digest):
                 duplicates |= dict.fromkeys(rest, first)

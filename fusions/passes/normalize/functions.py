@@ -15,7 +15,8 @@ _MAX_CALL_DEPTH = 64
 
 @planner()
 def function_inlining(editor: Editor) -> None:
-    """Inline local functions, as the runtime does before it places nodes."""
+    """Replaces each call of a function that the model defines by the function's nodes, as the
+    runtime does before it decides where they run."""
     editor.restructure(functools.partial(_inline, may_touch=editor.may_touch))
 
 

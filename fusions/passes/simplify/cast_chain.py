@@ -12,7 +12,7 @@ inner = op.Cast(x, ...)
 
 @cleanup(op.Cast(inner, ...))
 def cast_chain_elimination(m: Match) -> Replacement:
-    """Skip a Cast that can change no value. One that gives an output of the graph stays."""
+    """Skips a Cast that can change no value, unless it gives an output of the model."""
     source, middle, final = m.dtype(m[x]), m.dtype(m[inner]), m.dtype(m.output)
     m.require({source, middle, final} <= _PLAIN, "a type has its own rounding")
     # Out of range, a float and an integer become different integers.

@@ -20,7 +20,7 @@ def _twins(node: ir.Node, facts: Facts) -> Iterator[ir.Node]:
 
 @cleanup(any_op(where=lambda node, facts: any(_twins(node, facts))))
 def common_subexpression_elimination(m: Match) -> Replacement:
-    """Compute once what several nodes compute alike."""
+    """Where several nodes do the same thing to the same inputs, keeps one."""
     first, *later = sorted({m.root, *_twins(m.root, m.facts)}, key=m.position)
     m.include(first, *later)
     return {old: new for node in later for old, new in zip(node.outputs, first.outputs)}

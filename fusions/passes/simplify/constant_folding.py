@@ -45,8 +45,8 @@ def _is_decided(node: ir.Node, facts: Facts) -> bool:
 
 @cleanup(any_op(where=_is_decided))
 def constant_folding(m: Match) -> Replacement:
-    """Compute what depends only on constants and on fixed sizes. Random values, overridable
-    initializers and quantized weights are never folded."""
+    """Computes ahead of time what depends only on weights and fixed sizes, unless it is random,
+    expands a quantized weight, or makes the file much larger."""
     node, fact = m.root, m.fact(m.output)
     if (numbers := dims.static(fact.items)) is not None:
         content = np.array(numbers, m.dtype(m.output).numpy())

@@ -8,7 +8,7 @@ from fusions.rewrite.names import Names
 
 @planner()
 def constant_if_inlining(editor: Editor) -> None:
-    """Replace an If whose condition is known by the branch that it takes."""
+    """Replaces an If that always takes the same branch by that branch."""
     decided = [
         (node, branch)
         for node in editor.nodes("If")
@@ -31,11 +31,8 @@ def constant_if_inlining(editor: Editor) -> None:
 def inline_branch(node: ir.Node, branch: ir.Graph, names: Names) -> None:
     graph = node.graph
     assert graph is not None
-    results, body, constants = (
-        list(branch.outputs),
-        list(branch),
-        list(branch.initializers.values()),
-    )
+    results, body = list(branch.outputs), list(branch)
+    constants = list(branch.initializers.values())
     branch.outputs.clear()
     branch.initializers.clear()
     branch.remove(body)

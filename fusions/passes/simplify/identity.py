@@ -1,4 +1,4 @@
-from fusions.graph import array, is_used, operand
+from fusions.graph import is_used
 from fusions.rewrite import Match, Replacement, any_op, cleanup, op, var
 
 x = var()
@@ -6,15 +6,14 @@ x = var()
 
 @cleanup(op.Identity(x))
 def identity_elimination(m: Match) -> Replacement:
-    """Remove Identity, and Dropout that is not training."""
+    """Removes Identity, and Dropout that is not training."""
     return m[x]
 
 
 @identity_elimination.rule(any_op("Dropout"))
 def _dropout(m: Match) -> Replacement:
-    if (flag := operand(m.root, 2)) is not None:
-        training = array(flag, limit=1)
-        m.require(training is not None and not training.any(), "it may be training")
+    flag = m.site().operand("training_mode")
+    is_off = flag is None or m.fact(flag).items == (0,)
+    m.require(is_off and m.opset >= 7, "it may be training")  # Before 7, it is by default.
     m.require(not any(map(is_used, m.root.outputs[1:])), "its mask is read")
-    m.require(m.opset >= 7, "it is training unless marked otherwise")
     return m.input()

@@ -1,20 +1,23 @@
+from itertools import permutations
+
 import onnx_ir as ir
 
-from fusions.analysis.operators import BROADCASTS, RESHAPES
+from fusions.analysis.operators import BROADCASTS, COMMUTATIVE, RESHAPES
 from fusions.analysis.shapes import slice_bounds
-from fusions.graph import FLOATS, INTEGERS, Type, array, attribute, operands, producer
+from fusions.graph import Type, array, attribute, operands, producer
 from fusions.rewrite import Match, Replacement, any_op, cleanup, op, var
 
-# The operand that changes nothing, and whether it may also stand on the left.
-_NEUTRAL = {"Add": (0, True), "Mul": (1, True), "And": (1, True), "Or": (0, True)}
-_NEUTRAL |= {"Sub": (0, False), "Div": (1, False), "Pow": (1, False)}
+_NEUTRAL = {"Add": 0, "Sub": 0, "Or": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1}
+"""The second operand that changes nothing."""
+_LARGEST_READ = 1 << 14
 
 x = var()
 
 
 @cleanup(any_op(*RESHAPES, "Expand", "Tile"))
 def no_op_elimination(m: Match) -> Replacement:
-    """Remove operators that return their input, and broadcasts that the next operator implies."""
+    """Removes operators that return their input, such as a product with 1, and any Expand whose
+    reader broadcasts anyway."""
     return m.input() if m.shape(m.input()) == m.shape(m.output) else None
 
 
@@ -63,10 +66,10 @@ def _double_negation(m: Match) -> Replacement:
 
 @no_op_elimination.rule(any_op(*_NEUTRAL))
 def _neutral_operand(m: Match) -> Replacement:
-    neutral, either_side = _NEUTRAL[m.root.op_type]
-    for index in (1, 0) if either_side else (1,):
-        content, other = array(m.input(index), limit=1 << 14), m.input(1 - index)
-        if content is None or not (content == neutral).all():
+    pair = operands(m.root)
+    for other, given in permutations(pair) if m.root.op_type in COMMUTATIVE else [tuple(pair)]:
+        content = array(given, limit=_LARGEST_READ)
+        if content is None or not (content == _NEUTRAL[m.root.op_type]).all():
             continue
         if not content.ndim or m.shape(other) == m.shape(m.output):
             return other
@@ -75,10 +78,11 @@ def _neutral_operand(m: Match) -> Replacement:
 
 @no_op_elimination.rule(any_op("Where"))
 def _decided_choice(m: Match) -> Replacement:
-    condition = array(m.input(), limit=1 << 14)
+    given, first, second = operands(m.root)
+    condition = array(given, limit=_LARGEST_READ)
     if condition is None or condition.any() != condition.all():
         return None
-    chosen = m.input(1 if condition.all() else 2)
+    chosen = first if condition.all() else second
     return chosen if m.shape(chosen) == m.shape(m.output) else None
 
 
@@ -100,6 +104,5 @@ def _implied_broadcast(m: Match) -> Replacement:
 def _before_broadcast(m: Match, node: ir.Node) -> ir.Value:
     if node.op_type == "Expand":
         return operands(node)[0]
-    m.require(m.dtype(node.outputs[0]) in {*FLOATS, *INTEGERS, Type.BOOL}, "its type is exotic")
     fill = attribute(node, "value")
     return m.constant(0.0, Type.FLOAT) if fill is None else m.constant(fill.numpy().reshape(()))

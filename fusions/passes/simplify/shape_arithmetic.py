@@ -1,6 +1,6 @@
 from fusions.analysis import dims
 from fusions.analysis.items import ITEM_RULES
-from fusions.graph import Type, constant, operands, uses
+from fusions.graph import constant, operands, uses
 from fusions.rewrite import Match, Replacement, any_op, cleanup, op, reshaping, var
 from fusions.rewrite.lengths import size, sizes
 
@@ -9,8 +9,8 @@ x, target = var(), var()
 
 @cleanup(any_op(*ITEM_RULES))
 def shape_simplification(m: Match) -> Replacement:
-    """Give Reshape a constant target where one is right for every size, and compute the shape
-    arithmetic that remains once, from the model's inputs."""
+    """Exporters work out the target of every Reshape in every run; this pass writes it as a
+    constant where one suits all input sizes, and otherwise computes each size once."""
     items = m.fact(m.output).items
     if items is None or dims.static(items) is not None:
         return None
@@ -18,7 +18,6 @@ def shape_simplification(m: Match) -> Replacement:
     if not m.output.is_graph_output() and all(m.fact(r.outputs[0]).items for r in readers):
         return None  # Only the end of a chain is rebuilt.
     dtype = m.dtype(m.output)
-    m.require(dtype != Type.BOOL, "it is a truth value")
     return sizes(m, items, dtype) if m.shape(m.output) else size(m, items[0], dtype)
 
 

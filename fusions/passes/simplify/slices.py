@@ -17,7 +17,8 @@ moved = op.Transpose(x, ...)
 
 @cleanup(any_op("Slice", "Gather"))
 def slice_merging(m: Match) -> Replacement:
-    """Merge nested Slices and nested Concats, and turn Slices that tile an axis into a Split."""
+    """Turns several Slices that cut a tensor into pieces into one Split, and merges a Slice of a
+    Slice or a Concat of Concats."""
     source = m.input()
     if len(uses(source)) < 2 or constant(source) or m.fact(source).dtype not in FLOATS:
         return None
@@ -76,7 +77,8 @@ def _nested_concats(m: Match) -> Replacement:
 @slice_merging.rule(op.Split(moved, ...))
 def _split_before_transposing(m: Match) -> Replacement:
     """Where every part is transposed again, split first, so that the transposes meet."""
-    m.require(sole_reader(m[moved]) and all(map(_is_transposed_next, m.root.outputs)), "no gain")
+    if not (sole_reader(m[moved]) and all(map(_is_transposed_next, m.root.outputs))):
+        return None
     perm = permutation(m.node(moved), m.facts)
     parts = m.copy_all(m.root, m[x], axis=perm[m.site().axis(0, len(perm))])
     return {old: m.op.Transpose(new, perm=perm) for old, new in zip(m.root.outputs, parts)}

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from fusions.analysis.dims import Shape
+from fusions.analysis.dims import Shape, Unknowable
 from fusions.analysis.layout import Layout, inverted
 from fusions.analysis.operators import UNARY, VIEWS
 from fusions.analysis.views import count_transposes, layout_of, permutation, view_chain
@@ -12,13 +12,16 @@ from fusions.rewrite.reshaping import reshape, transpose
 
 x = var()
 inner = op.Transpose(x, ...)
+unary = any_op(*UNARY)
 
 
 @cleanup(op.Transpose(inner, ...))
 def view_merging(m: Match) -> Replacement:
-    """Reduce any chain of Reshape, Squeeze, Unsqueeze, Flatten and Transpose to the fewest."""
+    """Replaces a chain of Reshape, Squeeze, Unsqueeze, Flatten and Transpose by the fewest nodes
+    that leave the elements in the same order."""
     first, second = permutation(m.node(inner), m.facts), permutation(m.root, m.facts)
-    m.require(len(first) == len(second), "the ranks differ")
+    if len(first) != len(second):
+        raise Unknowable
     return transpose(m, m[x], [first[axis] for axis in second])
 
 
@@ -32,9 +35,8 @@ def _chain(m: Match) -> Replacement:
         if (layout := layout_of(chain, m.facts)) is None:
             continue
         source = operands(chain[0])[0]
-        before, perm = min(
-            _plans(layout, m.shape(source), goal), key=lambda p: _cost(m, source, *p)
-        )
+        plans = _plans(layout, m.shape(source), goal)
+        before, perm = min(plans, key=lambda plan: _cost(m, source, *plan))
         shared = [i for i, node in enumerate(chain[:-1]) if sole_reader(node.outputs[0]) is None]
         freed = chain[max(shared, default=-1) + 1 :]
         cost, saving = _cost(m, source, before, perm), (count_transposes(freed), len(freed))
@@ -44,10 +46,10 @@ def _chain(m: Match) -> Replacement:
     return None
 
 
-@view_merging.rule(op.Transpose(any_op(*UNARY), ...))
+@view_merging.rule(op.Transpose(unary, ...))
 def _across_unary(m: Match) -> Replacement:
     """Bring two transposes together that only an elementwise operator keeps apart."""
-    node = m.need(m.take(m.input(), *UNARY), "it is not unary")
+    node = m.node(unary)
     source = operands(node)[0]
     before = view_chain(source)[1]
     alone = all(sole_reader(each.outputs[0]) for each in (node, *before))
