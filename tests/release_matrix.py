@@ -130,7 +130,7 @@ def _judge(case, backend, runner):
 
     @functools.cache
     def run(encoded):
-        outcomes = runner.outcomes(encoded, Setup(backend.provider), feeds)
+        outcomes = runner.outcomes(encoded, Setup(backend.provider, keep_device=True), feeds)
         return [_fault(want, got, case.tolerance) for want, got in zip(wanted, outcomes)]
 
     return lambda model: run(_without_notes(model))

@@ -41,7 +41,7 @@ class Child:
             outcome: R = pickle.load(self._process.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             status = self._process.wait()
-            self._stop()
+            self.stop()
             last = self.log().strip().rpartition("\n")[2]
             raise RunError(f"ONNX Runtime crashed (status {status}) {last}".strip()) from None
         if isinstance(outcome, FusionsError):
@@ -59,10 +59,10 @@ class Child:
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._stop()
+        self.stop()
         self._log.close()
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         if self._process is not None:
             self._process.kill()
             self._process.communicate()

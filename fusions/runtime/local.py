@@ -21,6 +21,9 @@ class Local(Runner):
     def run(self, model: Path | bytes, setup: Setup, feeds: Sequence[Feed]) -> list[Outcome]:
         return self.child(session.run, model, setup, feeds)
 
+    def restart(self) -> None:
+        self.child.stop()
+
     def race(
         self,
         entries: Sequence[tuple[Path, Setup]],

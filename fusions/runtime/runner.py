@@ -32,6 +32,9 @@ class Setup:
     disabled_optimizers: tuple[str, ...] = ()
     lowest_limits: bool = False
     """Whether to ask the device for no more than the WebGPU standard guarantees."""
+    keep_device: bool = False
+    """Whether the device, with its compiled shaders, outlives the session. It lasts until the
+    runner restarts. That saves time on many small models."""
 
     @property
     def webgpu_options(self) -> dict[str, str]:
@@ -76,6 +79,10 @@ class Runner(contextlib.ExitStack, abc.ABC):
             return self.run(model, setup, feeds)
         except RunError as error:
             return [error] * len(feeds)
+
+    @abc.abstractmethod
+    def restart(self) -> None:
+        """Make the next job start from a fresh runtime."""
 
     def announce(self, outcome: str) -> None:
         """Tell a user who is watching somewhere else than the terminal."""

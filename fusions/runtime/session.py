@@ -15,6 +15,9 @@ from fusions.installed import onnxruntime
 from fusions.providers.names import WEBGPU, short
 from fusions.runtime.runner import Feed, Outcome, Setup
 
+_keepers: dict[bool, Any] = {}
+"""The runtime shares one device while any session lives. This holds one, by `lowest_limits`."""
+
 
 @functools.cache
 def webgpu_device() -> Any:
@@ -128,7 +131,10 @@ class Bound:
 
 def run(model: Path | bytes, setup: Setup, feeds: Sequence[Feed]) -> list[Outcome]:
     """Run each feed through one session. Return its outputs by name, or why it failed."""
+    _keepers.pop(not setup.lowest_limits, None)
     session = open_session(model, setup)
+    if setup.keep_device and setup.provider == WEBGPU:
+        _keepers.setdefault(setup.lowest_limits, session)
     names = [output.name for output in session.get_outputs()]
     bound = Bound(session, feeds[0], captured=True) if setup.graph_capture else None
     outcomes: list[Outcome] = []

@@ -84,6 +84,10 @@ class Browser(Runner):
             for row in found
         ]
 
+    def restart(self) -> None:
+        if self._has_ended:
+            self._ask("restart", "Starting the runtime")
+
     def announce(self, outcome: str) -> None:
         """Show the outcome on the page, where a user who opened it is looking."""
         with contextlib.suppress(RunError):
@@ -104,6 +108,7 @@ class Browser(Runner):
             "capture": setup.graph_capture,
             "fallback": setup.cpu_fallback or setup.graph_capture,
             "lowestLimits": setup.lowest_limits,
+            "keepDevice": setup.keep_device,
         }
 
     def _url(self, content: Path | bytes) -> str:

@@ -26,14 +26,27 @@ function work(job) {
   });
 }
 
+// What the page does by itself.
+const CHORES = {
+  announce({ title }) {
+    element("outcome").textContent = title;
+  },
+  restart() {
+    workers.forEach((worker) => worker.terminate());
+    workers.clear();
+  },
+};
+
 async function take(job) {
-  if (job.task === "announce") {
-    element("outcome").textContent = job.title;
-    element("busy").hidden = true;
-  } else if (element("steps").lastChild?.textContent !== job.title) {
-    element("steps").append(Object.assign(document.createElement("li"), { textContent: job.title }));
+  element("busy").hidden = job.task === "announce";
+  let reply = { result: null };
+  if (job.task in CHORES) {
+    CHORES[job.task](job);
+  } else {
+    if (element("steps").lastChild?.textContent !== job.title)
+      element("steps").append(Object.assign(document.createElement("li"), { textContent: job.title }));
+    reply = await work(job);
   }
-  const reply = job.task === "announce" ? { result: null } : await work(job);
   await fetch("reply", { method: "POST", body: encode(reply) });
 }
 

@@ -4,7 +4,7 @@ import { ARRAYS } from "./frames.js";
 // Any other error is an exception inside the runtime, which frees no lock: its next call would hang.
 const REFUSAL = /Non-zero status code returned|^Can't create a session|^\[WebGPU\] Kernel/;
 
-let ort, device, deviceError, spoilt = false;
+let ort, device, deviceError, keeper, spoilt = false;
 const bytesAt = async (url) => new Uint8Array(await (await fetch(url)).arrayBuffer());
 
 function failure(error) {
@@ -123,7 +123,9 @@ const TASKS = {
       if (spoilt) break;
       outcomes.push(await run(feed).catch(failure));
     }
-    if (!spoilt) await session.loaded.release();
+    // The runtime keeps its device for as long as any session lives.
+    if (session.keepDevice) keeper ??= session;
+    if (!spoilt && session !== keeper) await session.loaded.release();
     return outcomes;
   },
 
