@@ -17,6 +17,8 @@ from fusions.errors import ModelError
 from fusions.graph import Array
 
 BLOCK_BYTES = 8 << 20
+SMALL = 1 << 14
+"""The number of elements up to which a tensor in memory is known by its content."""
 WHOLE_BYTES = 64 << 20
 """The most that a computation which cannot go by rows may hold in memory."""
 
@@ -109,7 +111,9 @@ class Derived(Streamed):
 
 
 def dims(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(tensor.shape.numpy())
+    if type(tensor) is ir.TensorProtoTensor:  # Its `shape` is built anew each time.
+        return tuple(tensor.raw.dims)
+    return tensor.shape.dims  # type: ignore[return-value]
 
 
 def rows(tensor: Tensor, start: int, stop: int) -> Array:
@@ -151,9 +155,10 @@ def identity(tensor: Tensor) -> Hashable:
         return tensor.recipe
     if isinstance(tensor, Stored):
         return tensor.dtype, dims(tensor), tensor.source, tensor.offset
-    if tensor.dtype == ir.DataType.STRING or tensor.nbytes > 1 << 16:
+    dtype, shape = tensor.dtype, dims(tensor)
+    if dtype == ir.DataType.STRING or math.prod(shape) > SMALL:
         return typing.cast(Hashable, tensor)
-    return tensor.dtype, dims(tensor), tensor.tobytes()
+    return dtype, shape, tensor.tobytes()
 
 
 def by_rows(

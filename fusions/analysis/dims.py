@@ -53,23 +53,10 @@ class Expr:
         return self is other or (isinstance(other, Expr) and self.terms == other.terms)
 
     def __add__(self, other: Dim) -> Dim:
-        if other == 0:
-            return self
-        total = dict(self.terms)
-        for monomial, coefficient in terms(other).items():
-            total[monomial] = total.get(monomial, 0) + coefficient
-        return from_terms(total)
+        return _sum(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        if isinstance(other, int):
-            scaled = {monomial: a * other for monomial, a in self.terms.items()}
-            return self if other == 1 else Expr(scaled) if other else 0
-        total: Terms = {}
-        for left, a in self.terms.items():
-            for right, b in terms(other).items():
-                monomial = tuple(sorted(left + right)) if right else left
-                total[monomial] = total.get(monomial, 0) + a * b
-        return from_terms(total)
+        return _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -93,6 +80,24 @@ class Expr:
 
 Dim: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Dim, ...]
+
+
+@functools.lru_cache(maxsize=4096)  # The layers of a model do the same arithmetic.
+def _sum(left: Expr, right: Dim) -> Dim:
+    total = dict(left.terms)
+    for monomial, coefficient in terms(right).items():
+        total[monomial] = total.get(monomial, 0) + coefficient
+    return from_terms(total) if right else left
+
+
+@functools.lru_cache(maxsize=4096)
+def _product(left: Expr, right: Dim) -> Dim:
+    total: Terms = {}
+    for first, a in left.terms.items():
+        for second, b in terms(right).items():
+            monomial = tuple(sorted(first + second))
+            total[monomial] = total.get(monomial, 0) + a * b
+    return left if right == 1 else from_terms(total)
 
 
 def terms(dim: Dim) -> Terms:

@@ -43,6 +43,8 @@ class Facts:
         self._sizes = {model.graph: Sizes()}
         self._shapes_seen: set[Shape] = set()
         self._analyse_inputs(earlier)
+        self.inputs = tuple(dict.fromkeys(self[value] for value in model.graph.inputs))
+        """The different facts that the model's inputs have."""
         self._analyse(model.graph)
 
     def __getitem__(self, value: ir.Value | None) -> Fact:

@@ -1,9 +1,11 @@
 """How large a size gets on ordinary inputs, which no run-time check may stop."""
 
+import functools
 from collections import Counter
 
 from fusions.analysis import dims
 from fusions.analysis.dims import Atom, Dim
+from fusions.analysis.fact import Fact
 from fusions.analysis.facts import Facts
 from fusions.graph import FLOATS
 
@@ -15,7 +17,7 @@ PROMPT, CONTEXT = 512, 8192
 
 def reaches(facts: Facts, size: Dim) -> int:
     """Evaluate a size at a batch of 1."""
-    batches, sides = _roles(facts)
+    batches, sides = _roles(facts.inputs)
     tokens = dims.leaves(size) - batches - sides
 
     def at(length: int) -> int:
@@ -30,15 +32,16 @@ def reaches(facts: Facts, size: Dim) -> int:
     return at(CONTEXT if degree < 2 else PROMPT)
 
 
-def _roles(facts: Facts) -> tuple[set[Atom], set[Atom]]:
+@functools.lru_cache(maxsize=1)
+def _roles(inputs: tuple[Fact, ...]) -> tuple[set[Atom], set[Atom]]:
     """A side is one of several free axes of a float input, and no axis of another kind of input."""
     batches: set[Atom] = set()
     as_side, elsewhere = Counter[Atom](), Counter[Atom]()
-    for value in facts.model.graph.inputs:
-        shape = facts[value].shape or ()
+    for fact in inputs:
+        shape = fact.shape or ()
         first, *rest = [dims.as_atom(dim) for dim in shape] or [None]
         batches.update([first] if first and rest else [])
         free = [atom for atom in rest if atom is not None]
-        is_image = len(shape) > 3 and len(free) > 1 and facts[value].dtype in FLOATS
+        is_image = len(shape) > 3 and len(free) > 1 and fact.dtype in FLOATS
         (as_side if is_image else elsewhere).update(free)
     return batches - elsewhere.keys() - as_side.keys(), as_side.keys() - elsewhere.keys()

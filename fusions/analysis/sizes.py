@@ -22,6 +22,7 @@ class Sizes:
         self._atoms: dict[Hashable, Expr] = {} if outer is None else outer._atoms
         self._known: dict[Dim, tuple[int, int]] = {} if outer is None else dict(outer._known)
         self._bounds: dict[tuple[Dim, int], tuple[int, int]] = {}
+        self._order: dict[tuple[Dim, Dim, int], bool] = {}
         self.learning = False
         self.gave_up = False
         """Whether some answer was less exact than it could have been, had more been known."""
@@ -62,7 +63,13 @@ class Sizes:
 
     def at_most(self, a: Dim, b: Dim, effort: int = 2) -> bool:
         """Return whether a <= b can be proved."""
-        gap = b - a
+        if isinstance(a, int) and isinstance(b, int):
+            return a <= b
+        if (found := self._order.get((a, b, effort))) is None:
+            found = self._order[a, b, effort] = self._is_never_negative(b - a, effort)
+        return found
+
+    def _is_never_negative(self, gap: Dim, effort: int) -> bool:
         if self.bounds(gap)[0] >= 0:
             return True
         for monomial, coefficient in dims.terms(gap).items() if effort else ():
@@ -144,6 +151,7 @@ class Sizes:
         self.learned_late |= self.gave_up and narrowed != known
         self._known[length - offset] = narrowed
         self._bounds.clear()
+        self._order.clear()
 
     def _atom_bounds(self, atom: Atom, longest: int) -> tuple[int, int]:
         low, high = 0, longest

@@ -39,6 +39,7 @@ MODERATE = 2**30
 """The magnitude up to which an integer input passes its check."""
 
 _STOP = f"{CHECK}: "
+_BY_NAME = "differ in length; --ignore-dim-names lifts that"
 _CACHE_SLOTS, _BIAS_SLOT, _SCORES_SLOT = (6, 7), 5, 3
 
 
@@ -74,7 +75,7 @@ def drop_passed(workspace: Workspace) -> None:
     )
     for node in workspace.nodes() if fixed else ():
         if label(node).startswith(_STOP) and (
-            node.op_type == "ConstantOfShape" or workspace.facts[node.inputs[1]].items == (0,)
+            _BY_NAME in label(node) or workspace.facts[node.inputs[1]].items == (0,)
         ):
             pending: list[ir.Node | None] = [node]
             while pending:
@@ -162,15 +163,19 @@ def _is_implied(
 
 
 def _check_bound(workspace: Workspace, root: ir.Node, bound: Bound) -> None:
-    """An index other than 0 is out of range for a table of one element."""
     m = _builder(workspace, root)
     dtype = host_type(m)
     try:
         excess = m.op.Div(size(m, bound.size, dtype), bound.most + 1)
     except (Refusal, Unknowable) as error:
         raise CheckError(f"the size of {label(root)!r} cannot be checked: {error}") from error
-    stop = m.op.Gather(np.zeros(1, dtype.numpy()), m.cast(excess, Type.INT64))
-    _finish(workspace, m, stop, bound.violation)
+    _finish(workspace, m, _stop_unless_zero(m, excess), bound.violation)
+
+
+def _stop_unless_zero(m: Match, numbers: ir.Value) -> ir.Value:
+    """An index over 0 is out of range for a table of one element. Gather reports that as an error,
+    where other operators throw, which loses the name in browsers and leaves the session locked."""
+    return m.op.Gather(np.zeros(1, host_type(m).numpy()), m.cast(numbers, Type.INT64))
 
 
 def _check_moderate(workspace: Workspace, value: ir.Value) -> None:
@@ -206,7 +211,7 @@ def _is_vouched_for(value: ir.Value, nodes: set[ir.Node]) -> bool:
 def _check_same_lengths(
     workspace: Workspace, graph: ir.Graph, inputs: list[ir.Value], had: set[str]
 ) -> None:
-    """Take each length from the next in its group. A shape with a negative length is an error."""
+    """Take each length from the next in its group. Unless all are equal, some difference is over 0."""
     by_name, spelling = {value.name: value for value in inputs}, axis_names(workspace.model)
     groups = [
         present
@@ -214,7 +219,7 @@ def _check_same_lengths(
         if len(present := [axis for axis in group if axis[0] in by_name]) > 1
     ]
     names = ", ".join(dict.fromkeys(spelling[group[0]] for group in groups))
-    violation = f"input axes of one name ({names}) differ in length; --ignore-dim-names lifts that"
+    violation = f"input axes of one name ({names}) {_BY_NAME}"
     if not groups or violation in had:
         return
     m = _builder(workspace, graph[-1])
@@ -227,5 +232,4 @@ def _check_same_lengths(
     shapes = [m.cast(shape_of(m, value), dtype) for value in read]
     lengths = m.op.Concat(*shapes, axis=0) if len(shapes) > 1 else shapes[0]
     differences = m.op.MatMul(lengths, np.array(list(columns.values())).T.astype(dtype.numpy()))
-    stop = m.op.ConstantOfShape(m.cast(differences, Type.INT64), value=ir.tensor([0], Type.INT64))
-    _finish(workspace, m, stop, violation)
+    _finish(workspace, m, _stop_unless_zero(m, differences), violation)
