@@ -2,7 +2,6 @@
 format."""
 
 import dataclasses
-import re
 import shlex
 from pathlib import Path
 
@@ -16,14 +15,11 @@ from fusions import graph
 from fusions.cli import app
 from fusions.providers import names
 from fusions.providers.placement import PROVIDER
+from fusions.report.reference import comments
 from fusions.rewrite import checks
 
 GOLDENS = sorted((Path(__file__).parent / "golden").glob("*.onnxtxt"))
 _MOST_SHOWN = 5
-
-
-def comments(text, key):
-    return re.findall(rf"^ *# {key}: ?(.*)$", text, re.MULTILINE)
 
 
 def load(case):

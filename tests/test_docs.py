@@ -9,8 +9,13 @@ from pathlib import Path
 import pytest
 from helpers import command
 
+import fusions
+from fusions.report.reference import comments
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GOLDEN = ROOT / "tests" / "golden"
+REGENERATE = "fusions passes --markdown --examples tests/golden > docs/passes.md"
 BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -48,7 +53,21 @@ def test_examples(example, tmp_path):
 
 
 def test_the_pass_reference_is_current():
-    assert command("passes", "--markdown").stdout == (ROOT / "docs" / "passes.md").read_text()
+    generated = command("passes", "--markdown", "--examples", GOLDEN).stdout
+    assert generated == (ROOT / "docs" / "passes.md").read_text(), f"run `{REGENERATE}`"
+
+
+def test_each_pass_has_one_example():
+    cases = sorted(GOLDEN.glob("*.onnxtxt"))
+    shown = [name for case in cases for name in comments(case.read_text(), "shows")]
+    assert sorted(shown) == sorted({each.name for each in fusions.Pipeline().passes})
+
+
+def test_the_pass_reference_needs_no_examples(tmp_path):
+    done = command("passes", "--markdown", cwd=tmp_path)
+    assert done.stdout.count("## GeluFusion\n") == 1 and "```" not in done.stdout
+    done = command("passes", "--markdown", "--examples", tmp_path)
+    assert done.returncode == 2 and "# shows:" in done.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

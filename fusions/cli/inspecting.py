@@ -62,13 +62,18 @@ def explain(
 
 def passes(
     markdown: Annotated[bool, Option("--markdown", help="Print the pass reference.")] = False,
+    examples: Annotated[
+        Path | None,
+        Option(metavar="FOLDER", help="Print the reference with examples from these golden cases."),
+    ] = None,
 ) -> None:
     """List the passes in order, with their levels and allowlists."""
     from fusions.pipeline import Pipeline
     from fusions.report import reference, terminal
 
-    if markdown:
-        print(reference.markdown(Pipeline().passes), end="")
+    if markdown or examples:
+        shown = reference.examples_in(examples) if examples else {}
+        print(reference.markdown(Pipeline().passes, shown), end="")
     else:
         rows = [(each.name, each.level, reference.allowlist(each)) for each in Pipeline().passes]
         terminal.show(terminal.table(("pass", "level", "allowlist"), rows))
