@@ -1,4 +1,7 @@
-"""Small questions about onnx-ir graphs that every layer asks."""
+"""Small questions about onnx-ir graphs that every layer asks.
+
+They are asked millions of times, so this file, and no other, reads onnx-ir's private fields.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
@@ -21,12 +24,12 @@ INTEGERS = frozenset(
     Type.__members__[f"{sign}INT{bits}"] for sign in ("", "U") for bits in (8, 16, 32, 64)
 )
 _NOTHING: Mapping[str, str] = {}
-_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+_HOLDS_GRAPHS = frozenset({ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS})
 
 
 def kind(node: ir.Node) -> str:
     """Return the operator's name, qualified by its domain unless that is the default one."""
-    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    return f"{node._domain}.{node._op_type}" if node._domain else node._op_type
 
 
 def label(node: ir.Node) -> str:
@@ -36,16 +39,16 @@ def label(node: ir.Node) -> str:
 
 def is_check(node: ir.Node) -> bool:
     """Return whether a node belongs to a run-time check. No pass changes or removes those."""
-    return (node.name or "").startswith(CHECK)
+    return (node._name or "").startswith(CHECK)
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    found = node.attributes.data.get(name)
+    found = node._attributes.data.get(name)
     return default if found is None else found.value
 
 
 def attributes(node: ir.Node) -> dict[str, Any]:
-    return {name: found.value for name, found in node.attributes.data.items()}
+    return {name: found.value for name, found in node._attributes.data.items()}
 
 
 def metadata(node: ir.Node) -> Mapping[str, str]:
@@ -60,7 +63,7 @@ def operand(node: ir.Node, index: int) -> ir.Value | None:
 
 def operands(node: ir.Node) -> list[ir.Value]:
     """Return the inputs that are present."""
-    return [value for value in node.inputs if value is not None]
+    return [value for value in node._inputs if value is not None]
 
 
 def result(node: ir.Node, index: int) -> ir.Value | None:
@@ -77,26 +80,32 @@ def uses(value: ir.Value) -> Collection[Use]:
 
 
 def is_used(value: ir.Value) -> bool:
-    return bool(uses(value)) or value.is_graph_output()
+    return bool(value._uses) or value._is_graph_output
 
 
 def sole_reader(value: ir.Value) -> ir.Node | None:
-    if len(uses(value)) != 1 or value.is_graph_output():
+    if len(value._uses) != 1 or value._is_graph_output:
         return None
-    return next(iter(uses(value)))[0]
+    return next(iter(value._uses))[0]
 
 
 def producer(value: ir.Value | None, *kinds: str) -> ir.Node | None:
     """Return the node that computes `value`, if it is of one of these kinds."""
-    node = None if value is None else value.producer()
+    node = None if value is None else value._producer
     return node if node is not None and kind(node) in kinds else None
+
+
+def producer_kinds(node: ir.Node) -> list[str]:
+    return [
+        kind(value._producer) for value in node._inputs if value and value._producer is not None
+    ]
 
 
 def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
     """Return the tensor that `value` always holds. An initializer that is an input may not."""
-    if value is None or value.is_graph_input() or value.producer() is not None:
+    if value is None or value._producer is not None or value._is_graph_input:
         return None
-    return value.const_value
+    return value._const_value
 
 
 def initializer(name: str | None, tensor: ir.TensorProtocol) -> ir.Value:
@@ -120,11 +129,9 @@ def scalar(value: ir.Value | None) -> float | None:
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     found: list[ir.Graph] = []
-    for each in node.attributes.data.values():
-        if (holds := each.type) is _GRAPH and not each.is_ref():
-            found.append(each.value)
-        elif holds is _GRAPHS and not each.is_ref():
-            found.extend(each.value)
+    for each in node._attributes.data.values():
+        if each._type in _HOLDS_GRAPHS and not each.is_ref():
+            found += each.value if each._type is ir.AttributeType.GRAPHS else [each.value]
     return found
 
 
@@ -149,15 +156,26 @@ def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
 
 
 def with_contents(node: ir.Node) -> list[ir.Node]:
-    return [*(each for inner in subgraphs(node) for each in walk(inner)), node]
+    found: list[ir.Node] = []
+    for inner in subgraphs(node):
+        found += walk(inner)
+    return [*found, node]
+
+
+def has_annotations(value: ir.Value) -> bool:
+    """Asking for a value's `metadata_props` or `meta` would give it a dictionary."""
+    return bool(value._metadata_props or value._metadata)
 
 
 def detach(node: ir.Node) -> list[ir.Value]:
     """Stop a node and its subgraphs from reading anything. Return what they did read."""
     read = []
     for each in with_contents(node):
-        read += operands(each)
-        each.resize_inputs(0)
+        for index, value in enumerate(each._inputs):
+            if value is not None:
+                del value._uses[each, index]  # type: ignore[arg-type]
+                read.append(value)
+        each._inputs = ()
     return read
 
 

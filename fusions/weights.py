@@ -149,8 +149,12 @@ def digest(tensor: Tensor) -> bytes:
     return hashed.digest()
 
 
-def identity(tensor: Tensor) -> Hashable:
+def identity(tensor: Tensor | Array) -> Hashable:
     """Return a key that only tensors of equal content share, without reading a large one."""
+    if isinstance(tensor, np.ndarray):
+        if tensor.size > SMALL or tensor.dtype.kind not in "biuf":
+            return identity(ir.Tensor(tensor))
+        return ir.DataType.from_numpy(tensor.dtype), tensor.shape, tensor.tobytes()
     if isinstance(tensor, Derived):
         return tensor.recipe
     if isinstance(tensor, Stored):

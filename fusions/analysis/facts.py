@@ -23,7 +23,7 @@ _ELEMENT_TYPES = {each.value: each for each in Type if each != Type.UNDEFINED}
 _SWEEPS = 3
 
 
-class Facts:
+class Facts(dict[ir.Value | None, Fact]):
     """Maps each value to its `Fact`.
 
     Only the declarations of inputs are trusted. Exporters write wrong shapes on other values.
@@ -36,8 +36,8 @@ class Facts:
         earlier: "Facts | None" = None,
     ) -> None:
         """`earlier` is an analysis from before some rewrites, whose bounds on inputs still hold."""
+        super().__init__({None: UNKNOWN})
         self.model, self.assumptions = model, assumptions or Assumptions()
-        self._facts: dict[ir.Value, Fact] = {}
         self._shared: dict[Fact, Fact] = {}
         self._inferred: dict[tuple[object, ...], list[Fact]] = {}
         self._sizes = {model.graph: Sizes()}
@@ -47,27 +47,23 @@ class Facts:
         """The different facts that the model's inputs have."""
         self._analyse(model.graph)
 
-    def __getitem__(self, value: ir.Value | None) -> Fact:
-        if value is None:
-            return UNKNOWN
-        fact = self._facts.get(value)
-        if fact is None:
-            tensor = constant(value)
-            self.refine(value, _declared(value) if tensor is None else of_tensor(tensor))
-        return fact or self._facts[value]
+    def __missing__(self, value: ir.Value) -> Fact:
+        tensor = constant(value)
+        self.refine(value, _declared(value) if tensor is None else of_tensor(tensor))
+        return self[value]
 
     def refine(self, value: ir.Value, fact: Fact) -> bool:
         """Add to what is known about a value. Return whether that is more than before."""
-        known = self._facts.get(value)
+        known = self.get(value)
         if known is not None:
             fact = known.joined(fact)
-        fact = self._facts[value] = self._shared.setdefault(fact, fact)
+        fact = self[value] = self._shared.setdefault(fact, fact)
         return fact is not known
 
     def forget(self, values: Sequence[ir.Value]) -> None:
         """Drop values that are not, or are no longer, in the model."""
         for value in values:
-            self._facts.pop(value, None)
+            self.pop(value, None)
 
     def sizes(self, graph: ir.Graph | None) -> Sizes:
         return self._sizes[self.model.graph if graph is None else graph]
@@ -143,7 +139,7 @@ class Facts:
                     self._analyse_variables(inner)
                     self._analyse(inner)
                 for value, fact in zip(node.outputs, self.infer(node)):
-                    self._facts[value] = self._shared.setdefault(fact, fact)
+                    self[value] = self._shared.setdefault(fact, fact)
             if not sizes.learned_late:
                 break
         sizes.learning = False
@@ -232,7 +228,7 @@ def taken_branch(node: ir.Node, facts: Facts) -> ir.Graph | None:
 
 def of_tensor(tensor: Tensor) -> Fact:
     shape = tensor_dims(tensor)
-    if tensor.dtype in _COUNTABLE and len(shape) <= 1 and tensor.size <= MAX_ITEMS:
+    if tensor.dtype in _COUNTABLE and len(shape) <= 1 and sum(shape) <= MAX_ITEMS:
         return Fact(tensor.dtype, shape, tuple(map(int, tensor.numpy().ravel().tolist())))
     return Fact(tensor.dtype, shape)
 

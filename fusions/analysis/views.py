@@ -1,11 +1,12 @@
 """Values that are another value's elements, rearranged or in part."""
 
+import functools
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from fusions.analysis import dims
-from fusions.analysis.dims import Unknowable
+from fusions.analysis.dims import Shape, Unknowable
 from fusions.analysis.facts import Facts
 from fusions.analysis.layout import Layout
 from fusions.analysis.operators import VIEWS
@@ -40,11 +41,22 @@ def permutation(node: ir.Node, facts: Facts) -> list[int]:
 
 def layout_of(chain: list[ir.Node], facts: Facts) -> Layout | None:
     """Return the effect of a chain, if it is one transposition of the source's factors."""
-    shapes = [facts[node.inputs[0]].shape for node in chain]
-    layout = None if shapes[0] is None or 0 in shapes[0] else Layout.of(shapes[0])
-    for node, shape in zip(chain, shapes):
-        if layout is not None and node.op_type == "Transpose":
-            layout = None if shape is None else layout.transposed(shape, permutation(node, facts))
+    source = facts[chain[0].inputs[0]].shape
+    if source is None or 0 in source:
+        return None
+    moves = [
+        (facts[node.inputs[0]].shape, tuple(permutation(node, facts)))
+        for node in chain
+        if node.op_type == "Transpose"
+    ]
+    return _layout(source, *moves)
+
+
+@functools.lru_cache(maxsize=1024)  # The layers of a model have the same chains.
+def _layout(source: Shape, *moves: tuple[Shape | None, tuple[int, ...]]) -> Layout | None:
+    layout: Layout | None = Layout.of(source)
+    for shape, perm in moves:
+        layout = None if layout is None or shape is None else layout.transposed(shape, perm)
     return layout and layout.merged()
 
 

@@ -1,6 +1,7 @@
 """Read a model, leaving its large tensors where they are."""
 
 import functools
+import math
 import os
 from pathlib import Path
 from typing import BinaryIO
@@ -157,7 +158,7 @@ def _check_inline(tensor: ir.TensorProtoTensor) -> None:
     try:
         if _is_untyped(tensor):
             raise _misfit(tensor)
-        if len(tensor.raw.raw_data) != tensor.nbytes or not tensor.nbytes:
+        if not 0 < 8 * len(tensor.raw.raw_data) == math.prod(dims(tensor)) * tensor.dtype.bitwidth:
             tensor.numpy()
     except (ValueError, TypeError, AssertionError) as error:
         raise _misfit(tensor) from error

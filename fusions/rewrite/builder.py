@@ -9,7 +9,7 @@ import onnx_ir as ir
 from fusions import weights
 from fusions.analysis.fact import Fact
 from fusions.analysis.schemas import Signature, signature, type_name
-from fusions.graph import MICROSOFT, Array, Type, initializer, is_check
+from fusions.graph import MICROSOFT, Array, Type, detach, initializer, is_check
 from fusions.providers.placement import pin, set_pin
 from fusions.rewrite import twins
 from fusions.rewrite.refusal import Refusal
@@ -68,7 +68,7 @@ class Builder:
         if isinstance(content, np.ndarray | np.generic | tuple | list | int | float):
             default = np.int64 if isinstance(content, tuple | list | int) else None
             with np.errstate(over="ignore"):
-                content = ir.Tensor(np.asarray(content, dtype.numpy() if dtype else default))
+                content = np.asarray(content, dtype.numpy() if dtype else default)
         assert not isinstance(content, Sequence)
         is_weight = isinstance(content, weights.Streamed)
         key = self._workspace.model.graph if is_weight else self.graph, weights.identity(content)
@@ -76,7 +76,8 @@ class Builder:
         if known is not None and known.is_initializer():
             return known
         if key not in self.new_constants:
-            self.new_constants[key] = initializer(UNNAMED, content)
+            tensor = ir.Tensor(content) if isinstance(content, np.ndarray) else content
+            self.new_constants[key] = initializer(UNNAMED, tensor)
         return self.new_constants[key]
 
     def emit(
@@ -171,7 +172,7 @@ class Builder:
             return
         kept, workspace = self.needed_by(results), self._workspace
         for node in set(self.built).difference(kept):
-            node.resize_inputs(0)
+            detach(node)
             workspace.facts.forget(node.outputs)
             workspace.placement.forget(node)
         self.built = kept

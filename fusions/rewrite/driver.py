@@ -25,7 +25,9 @@ def attempt(
 ) -> list[ir.Node | None] | Reason | None:
     """Return the nodes that an edit disturbed; or why it was refused; or None if there is none."""
     try:
-        edit = Edit(workspace, m, action(m), by)
+        if (replacement := action(m)) is None:
+            return None
+        edit = Edit(workspace, m, replacement, by)
         return (edit.commit() if commit else []) if edit else None
     except Refusal as refusal:
         return Reason(str(refusal), isinstance(refusal, Choice))
@@ -104,7 +106,7 @@ class Driver:
         kinds, facts = self._workspace.kinds, self._workspace.facts
         for each, rule in self._by_kind[name]:
             pattern = rule.pattern
-            possible = pattern.may_end_in(node, facts) and all(map(kinds.get, pattern.needs))
+            possible = all(map(kinds.get, pattern.needs)) and pattern.may_end_in(node, facts)
             if possible and self._try(node, each, rule):
                 return
 

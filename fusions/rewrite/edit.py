@@ -18,7 +18,7 @@ from fusions.graph import (
 from fusions.providers.placement import PREDICTED, PROVIDER
 from fusions.rewrite import growth, guards, safety
 from fusions.rewrite.journal import Step
-from fusions.rewrite.match import Match, Replacement
+from fusions.rewrite.match import Match, Proposal
 from fusions.rewrite.passes import Pass
 from fusions.rewrite.workspace import Workspace
 
@@ -26,7 +26,7 @@ from fusions.rewrite.workspace import Workspace
 class Edit:
     """Making one raises `Refusal`, or has no effect. It is false if it would change nothing."""
 
-    def __init__(self, workspace: Workspace, m: Match, replacement: Replacement, by: Pass) -> None:
+    def __init__(self, workspace: Workspace, m: Match, replacement: Proposal, by: Pass) -> None:
         self._workspace, self._match, self._pass = workspace, m, by
         self._changes = _changes(m, replacement)
         if self._changes:
@@ -99,9 +99,7 @@ def install(workspace: Workspace, m: Match, before: ir.Node) -> list[ir.Node]:
     return built
 
 
-def _changes(m: Match, replacement: Replacement) -> dict[ir.Value, ir.Value]:
-    if replacement is None:
-        return {}
+def _changes(m: Match, replacement: Proposal) -> dict[ir.Value, ir.Value]:
     proposed = {m.output: replacement} if isinstance(replacement, ir.Value) else replacement
     changes: dict[ir.Value, ir.Value] = {}
     for old, new in proposed.items():

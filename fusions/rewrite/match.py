@@ -23,7 +23,8 @@ from fusions.weights import Tensor
 
 T = TypeVar("T")
 
-Replacement = ir.Value | Mapping[ir.Value, ir.Value] | None
+Proposal = ir.Value | Mapping[ir.Value, ir.Value]
+Replacement = Proposal | None
 """What stands for the root's output, or for each of several values. None if nothing applies."""
 
 
@@ -42,6 +43,7 @@ class Match(Builder):
         """Whether a new node may have a hazard that the matched nodes have."""
         self.repaired: list[Finding] = []
         self.moderate: list[ir.Value] = []
+        self._hazards: dict[Hashable, list[Finding]] = {}
 
     def __getitem__(self, pattern: Pattern) -> ir.Value:
         return self.binding.values[pattern]
@@ -208,7 +210,10 @@ class Match(Builder):
 
     def hazards(self, node: ir.Node) -> list[Finding]:
         """Return what the target cannot accept in a node, new or old."""
-        return self._workspace.exposure.of(node, self.graph if node.graph is None else None)
+        if (key := (node, *node.inputs)) not in self._hazards:
+            graph = self.graph if node.graph is None else None
+            self._hazards[key] = self._workspace.exposure.of(node, graph)
+        return self._hazards[key]
 
 
 def _name(value: ir.Value | None) -> str:

@@ -17,7 +17,7 @@ import onnx_ir as ir
 from fusions.analysis.facts import Facts
 from fusions.analysis.operators import COMMUTATIVE
 from fusions.analysis.schemas import signature_of
-from fusions.graph import FLOATS, Type, attributes, constant, kind, operands, scalar
+from fusions.graph import FLOATS, Type, attributes, constant, kind, operands, producer_kinds, scalar
 from fusions.rewrite.spellings import Spelling, kinds_behind, products, sums
 
 _ARITHMETIC = frozenset({"Add", "Sub", "Sum", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "Neg"})
@@ -39,7 +39,10 @@ class Binding(NamedTuple):
     """Why this is only a near miss."""
 
     def including(self, nodes: tuple[ir.Node, ...], rank: int = 0) -> Binding:
-        return self._replace(nodes=self.nodes + nodes, rank=max(self.rank, rank))
+        return Binding(*self[:3], self.nodes + nodes, max(self.rank, rank), self.flaw)
+
+    def giving(self, pattern: Pattern, value: ir.Value) -> Binding:
+        return Binding(self.facts, {**self.values, pattern: value}, *self[2:])
 
 
 class Pattern:
@@ -57,7 +60,7 @@ class Pattern:
             if binding.values[self] is value:
                 yield binding
         else:
-            yield from self._match(value, binding._replace(values={**binding.values, self: value}))
+            yield from self._match(value, binding.giving(self, value))
 
     def _match(self, value: ir.Value, binding: Binding) -> Iterator[Binding]:
         yield binding
@@ -192,9 +195,8 @@ class _Op(Pattern):
     def may_end_in(self, node: ir.Node, facts: Facts) -> bool:
         if self.roots and kind(node) not in self.roots:
             return False
-        if self.producers:
-            found = {kind(each) for value in node.inputs if value and (each := value.producer())}
-            if any(map(found.isdisjoint, self.producers)):
+        for roots in self.producers:
+            if roots.isdisjoint(producer_kinds(node)):
                 return False
         return self.where is None or bool(self.where(node, facts))
 

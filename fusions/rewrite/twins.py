@@ -30,7 +30,7 @@ def alike(
     but: ir.Node | None = None,
 ) -> Iterator[ir.Node]:
     """Yield every node of the standard domain with these inputs, attributes and outputs."""
-    readers = min((uses(value) for value in inputs if value is not None), key=len, default=())
+    readers = min(map(uses, filter(None, inputs)), key=len, default=())
     orders = [tuple(inputs), tuple(inputs[::-1])] if op_type in COMMUTATIVE else [tuple(inputs)]
     for node, _ in readers:
         if (

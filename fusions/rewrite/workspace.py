@@ -21,6 +21,7 @@ from fusions.analysis.sizes import LONGEST
 from fusions.graph import (
     detach,
     drop_unread_initializers,
+    has_annotations,
     is_check,
     is_used,
     kind,
@@ -172,7 +173,7 @@ class Workspace:
             if old.type is not None or new.is_graph_output():
                 new.type, new.shape = old.type, old.shape
             new.doc_string = old.doc_string
-            if old._metadata_props or old._metadata:  # Asking for either would make a dictionary.
+            if has_annotations(old):
                 new.metadata_props.update(old.metadata_props)
                 new.meta.update(old.meta)
 

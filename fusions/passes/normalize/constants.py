@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 
 import numpy as np
@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from fusions.graph import attributes, graphs, initializer, kind
 from fusions.rewrite import Editor, planner
-from fusions.weights import Tensor
+from fusions.weights import Tensor, identity
 
 _PLAIN = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
@@ -23,15 +23,16 @@ def _lift(model: ir.Model, may_touch: Callable[[ir.Node], bool]) -> bool:
         if model.ir_version < 4:
             # IR 3 lists every initializer as an input, yet none can be overridden.
             graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
-        lifted = []
+        lifted, made = [], dict[Hashable, ir.Value]()
         for node in graph:
             tensor = _content(node) if kind(node) == "Constant" else None
             if tensor is None or (old := node.outputs[0]).is_graph_output():
                 continue
             if may_touch(node):
-                new = initializer(old.name, tensor)
-                graph.initializers.add(new)
-                old.replace_all_uses_with(new)
+                if (content := identity(tensor)) not in made:
+                    made[content] = initializer(old.name, tensor)
+                    graph.initializers.add(made[content])
+                old.replace_all_uses_with(made[content])
                 lifted.append(node)
         graph.remove(lifted)
         changed |= bool(lifted)

@@ -19,7 +19,7 @@ def weight_deduplication(editor: Editor) -> None:
             value
             for value in graph.initializers.values()
             if (tensor := constant(value)) is not None
-            and tensor.dtype != Type.STRING
+            and _is_comparable(tensor)
             and not value.is_graph_output()
             and all(editor.may_touch(reader) for reader, _ in uses(value))
         ]
@@ -29,6 +29,12 @@ def weight_deduplication(editor: Editor) -> None:
             for first, *rest in [alike] if small else _groups(alike, weights.digest):
                 duplicates |= dict.fromkeys(rest, first)
     editor.merge(duplicates)
+
+
+def _is_comparable(tensor: weights.Tensor) -> bool:
+    """A large weight that a pass has changed would have to be computed. Its recipe is unique."""
+    is_costly = isinstance(tensor, weights.Derived) and tensor.size > weights.SMALL
+    return tensor.dtype != Type.STRING and not is_costly
 
 
 def _tensor(value: ir.Value) -> weights.Tensor:

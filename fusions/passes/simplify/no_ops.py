@@ -2,6 +2,7 @@ from itertools import permutations
 
 import onnx_ir as ir
 
+from fusions.analysis.facts import Facts
 from fusions.analysis.operators import BROADCASTS, COMMUTATIVE, RESHAPES
 from fusions.analysis.shapes import slice_bounds
 from fusions.graph import Type, array, attribute, operands, producer
@@ -14,7 +15,20 @@ _LARGEST_READ = 1 << 14
 x = var()
 
 
-@cleanup(any_op(*RESHAPES, "Expand", "Tile"))
+def _keeps_shape(node: ir.Node, facts: Facts) -> bool:
+    shape = facts[node.inputs[0]].shape
+    return shape is not None and shape == facts[node.outputs[0]].shape
+
+
+def _has_constant(node: ir.Node, facts: Facts) -> bool:
+    return any(value.is_initializer() for value in operands(node))
+
+
+def _reads_broadcast(node: ir.Node, facts: Facts) -> bool:
+    return any(producer(value, "Expand", "ConstantOfShape") for value in node.inputs)
+
+
+@cleanup(any_op(*RESHAPES, "Expand", "Tile", where=_keeps_shape))
 def no_op_elimination(m: Match) -> Replacement:
     """Removes operators that return their input, such as a product with 1, and any Expand whose
     reader broadcasts anyway."""
@@ -64,7 +78,7 @@ def _double_negation(m: Match) -> Replacement:
     return m[x]
 
 
-@no_op_elimination.rule(any_op(*_NEUTRAL))
+@no_op_elimination.rule(any_op(*_NEUTRAL, where=_has_constant))
 def _neutral_operand(m: Match) -> Replacement:
     pair = operands(m.root)
     for other, given in permutations(pair) if m.root.op_type in COMMUTATIVE else [tuple(pair)]:
@@ -86,7 +100,7 @@ def _decided_choice(m: Match) -> Replacement:
     return chosen if m.shape(chosen) == m.shape(m.output) else None
 
 
-@no_op_elimination.rule(any_op(*BROADCASTS, "MatMul"))
+@no_op_elimination.rule(any_op(*BROADCASTS, "MatMul", where=_reads_broadcast))
 def _implied_broadcast(m: Match) -> Replacement:
     inputs = operands(m.root)
     for index, value in enumerate(inputs):

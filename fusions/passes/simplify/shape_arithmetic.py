@@ -1,22 +1,31 @@
+import onnx_ir as ir
+
 from fusions.analysis import dims
+from fusions.analysis.facts import Facts
 from fusions.analysis.items import ITEM_RULES
 from fusions.graph import constant, operands, uses
-from fusions.rewrite import Match, Replacement, any_op, cleanup, op, reshaping, var
+from fusions.rewrite import Match, Replacement, any_op, cleanup, reshaping
 from fusions.rewrite.lengths import size, sizes
 
-x, target = var(), var()
+
+def _ends_arithmetic(node: ir.Node, facts: Facts) -> bool:
+    """Only the end of a chain is rebuilt."""
+    value = node.outputs[0]
+    if (items := facts[value].items) is None or dims.static(items) is not None:
+        return False
+    readers = (reader for reader, _ in uses(value) if reader.outputs)
+    return value.is_graph_output() or not all(facts[r.outputs[0]].items for r in readers)
 
 
-@cleanup(any_op(*ITEM_RULES))
+def _has_computed_target(node: ir.Node, facts: Facts) -> bool:
+    return len(node.inputs) == 2 and constant(node.inputs[1]) is None
+
+
+@cleanup(any_op(*ITEM_RULES, where=_ends_arithmetic))
 def shape_simplification(m: Match) -> Replacement:
     """Exporters work out the target of every Reshape in every run; this pass writes it as a
     constant where one suits all input sizes, and otherwise computes each size once."""
-    items = m.fact(m.output).items
-    if items is None or dims.static(items) is not None:
-        return None
-    readers = (reader for reader, _ in uses(m.output) if reader.outputs)
-    if not m.output.is_graph_output() and all(m.fact(r.outputs[0]).items for r in readers):
-        return None  # Only the end of a chain is rebuilt.
+    items = m.fact(m.output).items or ()
     dtype = m.dtype(m.output)
     return sizes(m, items, dtype) if m.shape(m.output) else size(m, items[0], dtype)
 
@@ -29,9 +38,7 @@ def _scalar_bounds(m: Match) -> Replacement:
     return m.op.Range(*(reshaping.reshape(m, value, ()) for value in operands(m.root)))
 
 
-@shape_simplification.rule(op.Reshape(x, target, ...))
+@shape_simplification.rule(any_op("Reshape", where=_has_computed_target))
 def _constant_target(m: Match) -> Replacement:
-    if constant(m[target]) is not None:
-        return None
-    numbers = reshaping.constant_target(m, m.shape(m[x]), m.shape(m.output))
-    return None if numbers is None else m.op.Reshape(m[x], numbers)
+    numbers = reshaping.constant_target(m, m.shape(m.input()), m.shape(m.output))
+    return None if numbers is None else m.op.Reshape(m.input(), numbers)

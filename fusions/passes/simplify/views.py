@@ -3,10 +3,11 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from fusions.analysis.dims import Shape, Unknowable
+from fusions.analysis.facts import Facts
 from fusions.analysis.layout import Layout, inverted
 from fusions.analysis.operators import UNARY, VIEWS
 from fusions.analysis.views import count_transposes, layout_of, permutation, view_chain
-from fusions.graph import operands, sole_reader
+from fusions.graph import operands, producer, sole_reader
 from fusions.rewrite import Match, Replacement, any_op, cleanup, op, var
 from fusions.rewrite.reshaping import reshape, transpose
 
@@ -25,11 +26,13 @@ def view_merging(m: Match) -> Replacement:
     return transpose(m, m[x], [first[axis] for axis in second])
 
 
-@view_merging.rule(any_op(*VIEWS))
+def _may_shrink(node: ir.Node, facts: Facts) -> bool:
+    return node.op_type == "Transpose" or producer(node.inputs[0], *VIEWS) is not None
+
+
+@view_merging.rule(any_op(*VIEWS, where=_may_shrink))
 def _chain(m: Match) -> Replacement:
     _, whole = view_chain(m.output)
-    if len(whole) == 1 and m.root.op_type != "Transpose":
-        return None
     goal = m.shape(m.output)
     for chain in (whole[start:] for start in range(len(whole))):
         if (layout := layout_of(chain, m.facts)) is None:
