@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option, Typer
 
 from fusions.cli import options as flags
-from fusions.errors import OptionError, unknown
+from fusions.errors import CheckError, OptionError, unknown
 
 if TYPE_CHECKING:
     from fusions.providers.kernels import KernelTable
 
-app = Typer(help="Show, capture and compare kernel tables.", no_args_is_help=True)
+app = Typer(
+    help="Show, capture and compare kernel tables, and probe the kernels.", no_args_is_help=True
+)
 
 Table = Annotated[
     str, Argument(help="A provider, a runtime as NAME@VERSION, a table file, or `onnx`.")
@@ -99,6 +101,52 @@ def diff(
     for gap in tables.Gap:
         rows = [(each.op, each.detail) for each in found if each.gap is gap]
         terminal.show(terminal.table((f"{gap} ({len(rows)})", ""), rows), "")
+
+
+@app.command()
+def probe(
+    ep: Annotated[str, Option(help="webgpu or js.")] = "webgpu",
+    runtime: Annotated[
+        str | None, Option(metavar="NAME@VERSION", help="A release to fetch and probe.")
+    ] = None,
+    browser: flags.Browser = False,
+    serve: flags.Serve = False,
+    adapter: flags.Adapter = "any",
+    cases: Annotated[int, Option(min=1, help="How many models to generate.")] = 500,
+    seed: Annotated[int, Option(help="Each seed gives other models.")] = 0,
+    op: Annotated[flags.Repeated, Option(metavar="NAME,..", help="Only these operators.")] = None,
+    optimize: Annotated[
+        bool, Option("--optimize", help="Also run what `optimize` makes of each model.")
+    ] = False,
+    shrink: Annotated[bool, Option(help="Make the model of each new failure small.")] = True,
+    seconds: Annotated[float | None, Option(min=1, help="Begin no case after this time.")] = None,
+    jobs: Annotated[int, Option(min=1, help="How many runtimes to use at once.")] = 1,
+    save: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Write a model for each kind of failure.")
+    ] = None,
+) -> None:
+    """Compare the provider with the CPU on generated one-operator models.
+
+    The exit code is 1 if some failure is news: no known hazard explains it, or `optimize` leaves
+    it in the result without a word.
+    """
+    from fusions.probe import campaign, listing
+    from fusions.report import terminal
+
+    if serve and jobs > 1:
+        raise OptionError("--serve shows one page, so it takes no --jobs")
+    where = flags.invite if serve else browser
+    settings = cases, seed, flags.names(op), optimize, shrink, seconds
+    with flags.progress("probe") as progress:
+        found = campaign.probe(
+            campaign.Plan(ep, runtime, where, adapter, *settings), jobs, progress
+        )
+    terminal.show(*listing.summary(found))
+    if save is not None:
+        listing.save(found, save)
+    if news := sum(count for kind, count in found.failures.items() if kind.is_news):
+        hint = "" if save else "; --save FOLDER writes a model of each kind"
+        raise CheckError(f"{news} of the failures are not accounted for{hint}")
 
 
 def _spelt(types: dict[str, list[str]]) -> list[str]:

@@ -211,7 +211,7 @@ def _is_vouched_for(value: ir.Value, nodes: set[ir.Node]) -> bool:
 def _check_same_lengths(
     workspace: Workspace, graph: ir.Graph, inputs: list[ir.Value], had: set[str]
 ) -> None:
-    """Take each length from the next in its group. Unless all are equal, some difference is over 0."""
+    """Take each length from the next in its group. Unless all are equal, one result is over 0."""
     by_name, spelling = {value.name: value for value in inputs}, axis_names(workspace.model)
     groups = [
         present

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from importlib import util
 from pathlib import Path
 from typing import NamedTuple
@@ -33,7 +33,7 @@ class Wishes:
     near: tuple[Path, ...] = ()
     """Folders, besides the current one, above which to look for `node_modules`."""
 
-    def places(self) -> Iterator[Place]:
+    def places(self) -> Generator[Place]:
         """Yield one for each runtime. Each is closed when the next is asked for."""
         target = self.target
         in_browser = bool(self.browser) or target.provider == JS
