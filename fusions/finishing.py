@@ -66,7 +66,8 @@ def _declare_types(workspace: Workspace) -> None:
     for node in workspace.positions:
         signature = signature_of(node, workspace.model)
         for value in node.outputs if signature and not signature.standard else ():
-            if value.name and value.type is None and (dtype := workspace.facts[value].dtype):
+            is_inner = value.name and not value.is_graph_output()
+            if is_inner and value.type is None and (dtype := workspace.facts[value].dtype):
                 value.dtype = dtype
 
 

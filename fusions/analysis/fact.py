@@ -91,6 +91,11 @@ class Site:
         shape = self.shape(which)
         return shape[normalize(axis, len(shape))]
 
+    def fixed(self, which: int | str, axis: int) -> int:
+        if not isinstance(length := self.length(which, axis), int):
+            raise Unknowable
+        return length
+
     def items(self, which: int | str) -> Shape:
         fact = self.fact(which)
         if fact is None or fact.items is None:

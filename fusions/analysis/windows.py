@@ -11,7 +11,7 @@ import numpy as np
 
 from fusions.analysis import dims
 from fusions.analysis.dims import Dim, Shape, Unknowable
-from fusions.analysis.fact import Site, normalize, register
+from fusions.analysis.fact import Site, normalize, paired, register
 from fusions.graph import array
 
 WINDOW_RULES: dict[str, Callable[[Site], list[Shape | None]]] = {}
@@ -55,6 +55,34 @@ def windows(site: Site) -> list[Window]:
     if not count or any(len(column) != count for column in columns) or min(steps[0]) < 1:
         raise Unknowable
     return [Window(*row) for row in zip(*columns)]
+
+
+def padded_windows(site: Site) -> list[Window]:
+    """Like `windows`, with the padding that `auto_pad` or `output_shape` amounts to."""
+    found, wanted = windows(site), site.attribute("output_shape")
+    if not wanted and not pads_itself(site):
+        return found
+    extras = site.attribute("output_padding") or [0] * len(found)
+    ends = wanted[-len(found) :] if wanted else [None] * len(found)
+
+    def padded(window: Window, extra: int, end: int | None) -> Window:
+        length, stride = window.length, window.stride
+        if site.node.op_type != "ConvTranspose":
+            excess = (_same_length(site, window) - 1) * stride + window.reach - length
+        else:
+            excess = (length - 1) * stride + extra + window.reach - (end or length * stride)
+        if not isinstance(excess, int):
+            raise Unknowable
+        total = max(excess, 0)
+        before = total // 2 if site.attribute("auto_pad") == "SAME_UPPER" else total - total // 2
+        return window._replace(before=before, after=(excess if end else total) - before)
+
+    return [padded(*each) for each in paired(found, extras, ends)]
+
+
+def resized_axes(site: Site) -> list[int]:
+    rank = len(site.shape())
+    return [normalize(axis, rank) for axis in site.attribute("axes") or range(rank)]
 
 
 def _same_length(site: Site, window: Window) -> Dim:
@@ -119,7 +147,7 @@ def _global_pool(site: Site) -> list[Shape | None]:
 @_rule("Resize", "Upsample")
 def _resize(site: Site) -> list[Shape | None]:
     shape: list[Dim | None] = list(site.shape())
-    axes = [normalize(axis, len(shape)) for axis in site.attribute("axes") or range(len(shape))]
+    axes = resized_axes(site)
     lengths = list(_resized(site, axes))
     for index, axis in enumerate(axes):
         shape[axis] = lengths[index] if len(lengths) == len(axes) else None

@@ -25,9 +25,10 @@ from fusions.providers.profiles import profile_of
 from fusions.providers.releases import Release
 from fusions.providers.target import Target
 from fusions.runtime.places import Invite, Place, Wishes, local
-from fusions.runtime.runner import Feed
+from fusions.runtime.runner import Feed, Outcome
 
-_FP16 = '<ir_version: 8, opset_import: ["" : 13]> g (float16[4] x) => (float16[4] y) { y = Neg(x) }'
+_PATIENCE_SECONDS = 40
+_NEGATION = '<ir_version: 8, opset_import: ["" : 13]> g (T[4] x) => (T[4] y) { y = Neg(x) }'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +73,8 @@ class Findings:
     """By operator."""
     rejected: Counter[str] = dataclasses.field(default_factory=Counter)
     """The cases that the CPU rejects, or overflows on."""
+    passing: Counter[str] = dataclasses.field(default_factory=Counter)
+    """The cases that fail only on a device that has run others."""
     failures: Counter[Kind] = dataclasses.field(default_factory=Counter)
     samples: dict[Kind, Sample] = dataclasses.field(default_factory=dict)
 
@@ -79,6 +82,7 @@ class Findings:
         self.where, self.uncovered = other.where, other.uncovered
         self.compared += other.compared
         self.rejected += other.rejected
+        self.passing += other.passing
         self.failures += other.failures
         for kind, sample in other.samples.items():
             self.samples[kind] = min(sample, self.samples.get(kind, sample), key=_length)
@@ -113,7 +117,8 @@ def _campaign(plan: Plan) -> Iterator["_Campaign"]:
     target = Target.create(plan.ep, runtime=plan.runtime or (), adapter=plan.adapter)
     if not target.is_browser:
         raise OptionError("the probe is for --ep webgpu and --ep js")
-    with local() as cpu, contextlib.closing(Wishes(target, plan.browser).places()) as places:
+    wishes = Wishes(target, plan.browser, patience=_PATIENCE_SECONDS)
+    with local() as cpu, contextlib.closing(wishes.places()) as places:
         runner, setup = next(places)
         device = Place(runner, dataclasses.replace(setup, lowest_limits=True, keep_device=True))
         where = runner.describe(device.setup)
@@ -148,8 +153,19 @@ class _Campaign:
                 shrunk(dice.rolled, partial(self._replay, kind, found))
 
     def _failure(self, op: str, case: Case, wanted: Feed) -> tuple[Kind, Fault] | None:
+        """Cases share a device, and so its shaders. What is news must also fail on a fresh one."""
+        failure = self._outcome(op, case, wanted)
+        if failure is None or not failure[0].is_news:
+            return failure
+        self._trial.device.runner.restart()
+        again = self._outcome(op, case, wanted)
+        self.findings.passing[op] += again is None or not again[0].is_news
+        return again
+
+    def _outcome(self, op: str, case: Case, wanted: Feed) -> tuple[Kind, Fault] | None:
         fault, afterwards = self._trial.fault(case, wanted), None
-        hazards = self._trial.hazards(case) if fault else ()
+        known = self._trial.hazards(case.model) if fault else []
+        hazards = tuple(each.name for each in known if fault and fault.may_be(each))
         if self._plan.optimize:
             afterwards, remaining = self._trial.afterwards(case, wanted, fault)
             fault = remaining or fault
@@ -167,8 +183,15 @@ class _Campaign:
 
 
 def _has_fp16(device: Place) -> bool:
-    model, feed = onnx.parser.parse_model(_FP16).SerializeToString(), {"x": np.ones(4, np.float16)}
-    (outcome,) = device.runner.outcomes(model, device.setup, [feed])
+    """Raise `RunError` if the device runs nothing at all."""
+
+    def negated(name: str, dtype: type) -> Outcome:
+        model = onnx.parser.parse_model(_NEGATION.replace("T", name)).SerializeToString()
+        return device.runner.outcomes(model, device.setup, [{"x": np.ones(4, dtype)}])[0]
+
+    if isinstance(failure := negated("float", np.float32), RunError):
+        raise failure
+    outcome = negated("float16", np.float16)
     return not isinstance(outcome, RunError) and bool((outcome["y"] == -1).all())
 
 

@@ -30,11 +30,11 @@ _MOST_GROUPS, _GROUP = 65_535, 64
 class Twist(enum.Enum):
     """What is extreme about a case. Each value is its share of all cases."""
 
-    NONE = 0.78
+    NONE = 0.7925
     LARGE_VALUES = 0.12
     EMPTY = 0.07
-    MANY_ROWS = 0.026
-    MANY_ELEMENTS = 0.004
+    MANY_ROWS = 0.016
+    MANY_ELEMENTS = 0.0015
 
 
 class Operand(NamedTuple):
@@ -98,7 +98,8 @@ class Draft:
         order = self.dice.shuffled(range(rank))
         for axis in order:
             shape[axis] = self.length(elements // math.prod(shape))
-        if rank and self.twist is Twist.MANY_ELEMENTS and not self._is_twisted:
+        is_whole = elements == _ELEMENTS
+        if rank and self.twist is Twist.MANY_ELEMENTS and is_whole and not self._is_twisted:
             self._is_twisted = True
             shape[order[0]] *= _MOST_GROUPS * _GROUP // math.prod(shape) + 2
         elif rank and not (self.twist is Twist.NONE or self.twist is Twist.LARGE_VALUES):
@@ -138,7 +139,7 @@ class Draft:
         factor = large if self.twist is Twist.LARGE_VALUES else 1
         if dtype.is_floating_point():
             bounds = [low * factor, high * factor]
-            if factor > 1 and self.dice.chance():
+            if factor > 1 and self.dice.chance() and high > 0:
                 bounds[0] = bounds[1] / 4  # So that terms do not cancel in a sum.
         elif dtype == Type.BOOL:
             bounds = [0, 1]

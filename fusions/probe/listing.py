@@ -29,6 +29,11 @@ def summary(found: Findings) -> Iterator[RenderableType]:
     outcomes = Counter(kind.afterwards for kind in found.failures.elements() if kind.afterwards)
     if outcomes:
         yield plain(f"After optimize: {'; '.join(f'{n:,} {how}' for how, n in outcomes.items())}.")
+    if passing := +found.passing:
+        yield plain(
+            f"{passing.total()} more failed only after other cases, as when the runtime reuses a "
+            f"shader that does not fit: {', '.join(sorted(passing))}."
+        )
     if found.uncovered:
         yield plain(f"No cases are generated for {', '.join(found.uncovered)}.")
 

@@ -14,6 +14,7 @@ from fusions.api import optimize
 from fusions.errors import RunError
 from fusions.probe.case import Case
 from fusions.providers.exposure import Exposure
+from fusions.providers.hazard import Hazard
 from fusions.providers.placement import Placement
 from fusions.providers.profile import Profile
 from fusions.providers.target import Target
@@ -29,18 +30,25 @@ class Fault(NamedTuple):
     is_silent: bool
     detail: str
 
+    def may_be(self, hazard: Hazard) -> bool:
+        """A kernel that gives wrong values in one place may well stop in another."""
+        return hazard.silent or not self.is_silent
+
     @property
     def symptom(self) -> str:
         """What is left of the detail without sizes and paths, so that like faults compare equal."""
         if self.is_silent:
             return "wrong values"
-        message = re.split(r"Status Message: |ERROR_MESSAGE: | failed\. ", self.detail)[-1]
-        return re.sub(r"\S*/\S+ |-?\b\d[\d,.]*", "", message)[:160]
+        message = re.split(
+            r"Status Message: |ERROR_MESSAGE: | failed\. | was false\. ", self.detail
+        )
+        return " ".join(re.sub(r"\S*(/|::|\.cc)\S+|-?\b\d[\d,.]*|\0", "", message[-1]).split())[:60]
 
 
 class Afterwards(enum.StrEnum):
     RIGHT = "right"
     NAMED = "left, with the cause"
+    UNUSUAL = "left, as it needs an unusual input"
     FAULTY = "STILL FAULTY"
 
 
@@ -71,29 +79,35 @@ class Trial:
             return Fault(is_silent=False, detail=str(got))
         for name in wanted:
             error, detail = difference(wanted[name], got[name])
-            if detail and error > self._rounding(case, wanted, name):
+            is_noise = np.isfinite(error) and _is_noise(wanted[name], got[name])
+            if detail and not is_noise and error > self._rounding(case, wanted, name):
                 return Fault(is_silent=True, detail=f"{name} {detail}")
         return None
 
-    def hazards(self, case: Case) -> tuple[str, ...]:
-        """Name the hazards that this very release is known to have in the case."""
-        model = interop.to_ir(case.model)
+    def hazards(self, model: onnx.ModelProto) -> list[Hazard]:
+        """Return the hazards that this very release is known to have in a model."""
+        loaded = interop.to_ir(model)
         target = Target(self.profile, [self.profile], adapter=self.target.adapter)
-        exposure = Exposure(Placement(target, Facts(model)))
-        return tuple(each.hazard.name for node in model.graph for each in exposure.of(node))
+        exposure = Exposure(Placement(target, Facts(loaded)))
+        return [each.hazard for node in loaded.graph for each in exposure.of(node)]
 
     def afterwards(
         self, case: Case, wanted: Feed, before: Fault | None
     ) -> tuple[Afterwards, Fault | None]:
         runtimes = list(map(str, self.target.runtimes))
-        result = optimize(
-            case.model, self.target.provider, runtime=runtimes, adapter=self.target.adapter
-        )
+        try:
+            result = optimize(
+                case.model, self.target.provider, runtime=runtimes, adapter=self.target.adapter
+            )
+        except Exception as error:  # A bug of ours is a finding like any other.
+            return Afterwards.FAULTY, Fault(is_silent=False, detail=f"optimize raised {error!r}")
         fault = self.fault(case, wanted, result.model) if result.report.rewrites else before
         if fault is None:
             return Afterwards.RIGHT, None
-        is_named = before is not None and bool(result.report.after.hazards)
-        return Afterwards.NAMED if is_named else Afterwards.FAULTY, fault
+        if before is not None and result.report.after.hazards:
+            return Afterwards.NAMED, fault
+        rare = (each for each in self.hazards(result.model) if each.rare and fault.may_be(each))
+        return Afterwards.UNUSUAL if before and any(rare) else Afterwards.FAULTY, fault
 
     def _on_cpu(self, case: Case, feed: Feed) -> Outcome:
         model = (case.truth or case.model).SerializeToString()
@@ -109,6 +123,14 @@ class Trial:
             if not isinstance(again := self._on_cpu(case, feed), RunError):
                 errors.append(difference(wanted[name], again[name])[0])
         return _ROUNDINGS * max(each for each in errors if np.isfinite(each))
+
+
+def _is_noise(want: np.ndarray, got: np.ndarray) -> bool:
+    """Return whether all differences are mere roundings of the largest element."""
+    if want.dtype.kind != "f" or not want.size:
+        return False
+    gap = np.abs(want.astype(np.float64) - got).max()
+    return bool(gap <= np.finfo(want.dtype).eps * 2 * np.abs(want).max())
 
 
 def _nudged(content: np.ndarray, generator: np.random.Generator) -> np.ndarray:

@@ -70,11 +70,11 @@ class Exposure:
     def _counts(self, finding: Finding, stopped: set[str]) -> bool:
         if finding.profile in self._target.required:
             return True
-        if finding.profile.provider in stopped:
-            return not finding.hazard.silent and self._target.is_browser
-        if finding.hazard.silent:
-            return self._target.is_browser or finding.profile.provider not in self._stopped_by_model
-        return self._target.is_browser and not finding.hazard.costly
+        hazard, provider = finding.hazard, finding.profile.provider
+        is_portable = self._target.is_browser or self._target.provider is None
+        if not hazard.silent:
+            return is_portable and not hazard.costly
+        return provider not in stopped and (is_portable or provider not in self._stopped_by_model)
 
     @functools.cached_property
     def _stopped_by_model(self) -> set[str]:

@@ -34,6 +34,7 @@ class Bound(NamedTuple):
 class Way(enum.Enum):
     """An exact restatement of a node. `passes/repair` builds each. The cheaper come first."""
 
+    # Attention and norms.
     CPU_ONLY = "Add a padding mask that hides nothing, and that only the CPU's kernel takes."
     FULL_BIAS = "Broadcast the attention bias to every batch entry, head and query."
     BIAS_ROWS = "Broadcast the attention bias to every query."
@@ -41,13 +42,54 @@ class Way(enum.Enum):
     JOINED_HEADS = "Give keys and values to the kernel with their heads joined."
     SCORES_OUTPUT = "Ask for the scores as an output, which rules out the flash kernel."
     WIDER_VALUES = "Pad each head of the values, which rules out the flash kernel."
+    EMPTY_PAST = "Give it a past of no tokens."
+    SEPARATE_ROTARY = "Apply the rotary embedding beforehand."
+    IDLE_SINK = "Add a sink of minus infinity, which rules out the flash kernel."
     ZERO_BETA = "Add a beta of zeros."
     VIEW_BETWEEN = "Put a view before the norm, so that the runtime does not fuse it."
     RESTATED = "Restate it as MultiHeadAttention."
 
+    # The same operator, asked in another way.
+    PRECOMPUTED = "Work out the result beforehand, since the input has no elements."
+    SPELT_OUT = "Say the same with other attributes or arguments."
+    ONE_TYPE = "Cast the operands to one type."
+    FULL_OPERANDS = "Broadcast the operands beforehand."
+    ANOTHER_AXIS = "Add an axis of length 1."
+    FLATTENED = "Flatten the axes that it spans."
+    SEPARATE_BIAS = "Add the bias afterwards."
+    SMALLER_BLOCKS = "Quantize in blocks of 32, by repeating the scales."
+    WHOLE_BLOCKS = "Pad the input to whole blocks."
+    AS_BYTES = "Store the table as bytes, which only the CPU takes."
+    MORE_COLUMNS = "Pad the weights to a multiple of 4 columns."
+    BIAS_IN_WEIGHTS = "Make the bias one more column of the weights."
+    EXPLICIT_PADDING = "State the padding that `auto_pad` amounts to."
+    SEPARATE_PADDING = "Pad the image beforehand."
+    FLOOR_MODE = "Pad the ends, so that rounding down gives the same windows."
+    CROPPED = "Compute the whole result, and crop it."
+    MORE_CHANNELS = "Pad the input channels to a multiple of 4."
+    WIDER_GROUPS = "Pad each group's output channels to a multiple of 4."
+    CHAIN_IN_FP32 = "Compute from the squares on in fp32."
+    IN_FP32 = "Compute it in fp32."
+    IN_STAGES = "Handle a few tensors at a time."
+    IN_PIECES = "Handle a part of the batch at a time."
+    ONE_MORE_ROW = "Pad each axis that may be empty, and drop that part of the result."
+
+    # Other operators.
+    GATHERED = "Gather the same elements by their indices."
+    AXIS_BY_AXIS = "Resize each axis with a table that the CPU's kernel made."
+    FORMULA = "Compute it with simpler operators."
+    FEWER_AXES = "Add up convolutions over one axis less."
+    AS_CONV = "Compute it with a plain convolution."
+    STEP_BY_STEP = "Spell out each step, if their number is fixed."
+    ON_CPU = "Give it a type that only the CPU takes."
+
 
 FP16_STATISTICS = "fp16-statistics"
 """A weakness of several kernels that a norm which is spelt out in fp16 has as well."""
+APPROXIMATION = "approximation"
+"""The weakness of a kernel that computes Gelu where its approximation is asked for."""
+EMPTY = "empty-input"
+"""The weakness of kernels that fail on a tensor without elements."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +130,8 @@ class Hazard:
     rare: bool = False
     """It needs an unusual input, so a model's own node that only may have it is left alone."""
     costly: bool = False
-    """Avoiding it costs over 5%, so that is done only for a runtime that must run the result."""
+    """Avoiding it costs over 5%, so a model's own node is repaired only for a runtime that must
+    run the result. Elsewhere a new node may have it too, unless it is silent."""
     on_load: bool = False
     """It is in a fusion that the runtime makes when it loads a model, whoever wrote that."""
     weakness: str = ""
@@ -109,6 +152,7 @@ class Catalogue(list[Hazard]):
     def __call__(
         self,
         *ops: str,
+        name: str | None = None,
         error: str | None = None,
         since: str | None = None,
         until: str | None = None,
@@ -119,10 +163,10 @@ class Catalogue(list[Hazard]):
         weakness: str = "",
     ) -> Callable[[Condition], Condition]:
         def enter(condition: Condition) -> Condition:
-            name = condition.__name__.strip("_").replace("_", "-")
+            title = name or condition.__name__.strip("_").replace("_", "-")
             effect = " ".join((inspect.getdoc(condition) or "").split())
             traits = Span(since, until), ways, rare, costly, on_load, weakness
-            self.append(Hazard(name, frozenset(ops), effect, condition, error, *traits))
+            self.append(Hazard(title, frozenset(ops), effect, condition, error, *traits))
             return condition
 
         return enter

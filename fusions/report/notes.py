@@ -33,7 +33,7 @@ def notes(placement: Placement, exposure: Exposure) -> Iterator[str]:
         each.profile.title: each.hazard.effect
         for node in nodes
         for each in (exposure.anywhere(node) if target.is_browser else ())
-        if each.hazard.costly
+        if each.hazard.costly and not (each.hazard.silent or each.hazard.rare)
     }
     for title, effect in stops.items():
         yield f"{title} may stop with an error: {effect} --runtime avoids that."

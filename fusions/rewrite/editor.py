@@ -59,6 +59,9 @@ class Editor:
                 if wanted and workspace.is_alive(node) and not is_check(node):
                     yield node
 
+    def has(self, node: ir.Node) -> bool:
+        return self._current.is_alive(node)
+
     def hazards(self, node: ir.Node) -> list[Finding]:
         return self._current.exposure.of(node)
 

@@ -39,7 +39,14 @@ def obstacles(m: Match, node: ir.Node) -> list[Finding]:
 
 
 def _new(m: Match, node: ir.Node, excused: set[str]) -> list[Finding]:
-    return [f for f in m.hazards(node) if not f.hazard.on_load and f.hazard.kind not in excused]
+    found = [f for f in m.hazards(node) if not f.hazard.on_load and f.hazard.kind not in excused]
+    return [each for each in found if not (m.repaired and _is_lesser_evil(each))]
+
+
+def _is_lesser_evil(finding: Finding) -> bool:
+    """A repair may trade a fault for an error on unusual inputs, if avoiding that is costly."""
+    hazard = finding.hazard
+    return hazard.rare and hazard.costly and not hazard.silent and finding.answer is Answer.MAYBE
 
 
 def is_checkable(m: Match, finding: Finding) -> bool:

@@ -32,6 +32,8 @@ class Wishes:
     browser: bool | Invite = False
     near: tuple[Path, ...] = ()
     """Folders, besides the current one, above which to look for `node_modules`."""
+    patience: float | None = None
+    """The seconds after which a browser gives a job up."""
 
     def places(self) -> Generator[Place]:
         """Yield one for each runtime. Each is closed when the next is asked for."""
@@ -66,7 +68,7 @@ class Wishes:
         found = Runtime(releases.WEB, packages.version_of(package))
         *_, newest = profiles_in(found, self.target.provider or CPU)
         invite = None if isinstance(self.browser, bool) else self.browser
-        return Browser(package, invite), newest.provider
+        return Browser(package, invite, self.patience), newest.provider
 
 
 def has_runtime() -> bool:

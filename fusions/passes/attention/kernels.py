@@ -11,6 +11,7 @@ from fusions.graph import MICROSOFT, Type, result, sole_reader
 from fusions.passes.attention.heads import join_heads, repeat_heads, split_heads
 from fusions.passes.attention.operator import Attention
 from fusions.passes.repair.mending import mended
+from fusions.providers.hazard import Way
 from fusions.rewrite import Choice, Match, Refusal
 from fusions.rewrite.lengths import size
 from fusions.rewrite.reshaping import expand, reshape, swap_last_two, transpose
@@ -25,7 +26,7 @@ def fused(m: Match, attention: Attention) -> Outputs:
     for form in (_group_query, _multi_head, _multi_head_after_concat):
         try:
             if (outputs := form(m, attention)) is not None:
-                return mended(m, outputs, accept=_is_worth_it)
+                return mended(m, outputs, _is_worth_it, without=(Way.IDLE_SINK, Way.FORMULA))
         except Refusal as refusal:
             refusals.append(refusal)
     raise refusals[-1]

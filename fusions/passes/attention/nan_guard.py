@@ -14,6 +14,7 @@ from fusions.passes.attention.softmax import (
     require_last_axis,
     without_dead_rows,
 )
+from fusions.passes.repair.mending import mended
 from fusions.rewrite import Match, Replacement, lowering, op, var
 from fusions.rewrite.reshaping import with_rank
 
@@ -46,7 +47,8 @@ def nan_guard_removal(m: Match) -> Replacement:
         return m[weights]
     mask, alive = _defused(m, with_rank(m, mask, max(1, len(m.shape(mask)))))
     safe = m.copy(m.node(softmax), m.cast(m.op.Add(last.source, mask), dtype))
-    return m.op.Mul(m.cast(safe, m.dtype(m.output)), m.cast(alive, m.dtype(m.output)))
+    (alive,) = mended(m, [m.cast(alive, m.dtype(m.output))])
+    return m.op.Mul(m.cast(safe, m.dtype(m.output)), alive)
 
 
 def _reaches(m: Match, steps: list[Step], masks: list[Step]) -> list[float]:

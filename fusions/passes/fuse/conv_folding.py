@@ -5,6 +5,7 @@ from fusions import weights
 from fusions.analysis.dims import Unknowable
 from fusions.graph import Array, array, attribute, scalar
 from fusions.passes.operands import along, is_constant, largest, rounded, scaled
+from fusions.passes.repair.mending import mended
 from fusions.rewrite import Match, Replacement, any_op, op, rule, var
 
 x, k = var(), var()
@@ -46,14 +47,15 @@ def _pad(m: Match) -> Replacement:
     m.require(zeros, "the padding may not be zeros")
     pads = m.need(None if site.has("axes") else site.numbers("pads"), "the Pad names its axes")
     before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
-    spatial = min(pads) >= 0 and not any(before[:2] + after[:2])
-    m.require(spatial, "the Pad crops, or pads the batch or the channels")
+    if any(before[:2] + after[:2]):
+        return None
+    m.require(min(pads) >= 0, "the Pad crops")
     m.require(
         attribute(m.root, "auto_pad", "NOTSET") in ("NOTSET", "VALID"), "the Conv has auto_pad"
     )
     added = before[2:] + after[2:]
     total = [a + b for a, b in zip(added, attribute(m.root, "pads", [0] * len(added)))]
-    return m.copy(m.root, m[x], pads=total, auto_pad=None)
+    return mended(m, [m.copy(m.root, m[x], pads=total, auto_pad=None)])[0]
 
 
 def _affine(m: Match, factor: Array | None, shift: Array | None) -> ir.Value:

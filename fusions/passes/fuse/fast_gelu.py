@@ -1,6 +1,7 @@
 from math import pi, sqrt
 
 from fusions.passes.operands import row
+from fusions.providers.hazard import APPROXIMATION
 from fusions.rewrite import Match, Replacement, op, rule, var
 
 A, B = sqrt(2 / pi), 0.044715
@@ -16,6 +17,7 @@ biased = op.Add(x, bias)
 def fast_gelu_fusion(m: Match) -> Replacement:
     """Replaces the formula that approximates Gelu with tanh by one FastGelu, or by the standard
     Gelu from opset 20."""
+    m.excuses.add(APPROXIMATION)  # The two functions differ by less than fp16 rounds.
     return m.op.Gelu(m[x], approximate="tanh") if m.has("Gelu") else m.ms.FastGelu(m[x])
 
 

@@ -1,10 +1,13 @@
 from fusions.graph import Type, attribute, is_used, operands, sole_reader
 from fusions.passes.operands import is_row, row
 from fusions.passes.repair.mending import mended
+from fusions.providers.hazard import Way
 from fusions.rewrite import Match, Replacement, op, rule, var
 
 x, skip, bias = var(), var(), var()
 total = x + skip + bias | x + skip
+
+_NO_GAIN = (Way.FULL_OPERANDS, Way.IN_FP32, Way.FORMULA)
 
 
 @rule(op.LayerNormalization(total, ...))
@@ -55,5 +58,5 @@ def _fused(m: Match) -> Replacement:
         outputs=[True, False, False, True] if reused else 1,
         epsilon=attribute(m.root, "epsilon", 1e-5),
     )
-    normalized, summed = mended(m, [outputs[0], outputs[-1]])
+    normalized, summed = mended(m, [outputs[0], outputs[-1]], without=_NO_GAIN)
     return {m.output: normalized, m[total]: summed} if reused else normalized

@@ -1,19 +1,16 @@
 """Other forms of a MultiHeadAttention."""
 
-from collections.abc import Sequence
-
 import numpy as np
-import onnx_ir as ir
 
 from fusions.analysis import dims
 from fusions.analysis.dims import Dim
 from fusions.analysis.fact import Site
 from fusions.graph import is_used
 from fusions.passes.attention.heads import join_heads
+from fusions.passes.repair.pieces import Outputs
 from fusions.rewrite import Match
 from fusions.rewrite.reshaping import expand, reshape
 
-Outputs = Sequence[ir.Value] | None
 _PADDING = 4
 """The kernels work on vectors of four."""
 

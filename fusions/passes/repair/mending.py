@@ -1,13 +1,15 @@
 """Take the hazards out of nodes, in the ways that the target's profiles name."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
 
-from fusions.passes.repair.ways import BUILDERS
+from fusions.analysis.dims import Unknowable
+from fusions.passes.repair.ways import builder
 from fusions.providers.exposure import Finding
 from fusions.providers.hazard import Answer, Way
-from fusions.rewrite import Match, Refusal
+from fusions.rewrite import Choice, Match, Refusal
 from fusions.rewrite.guards import check_loads
 from fusions.rewrite.safety import is_ordinary, obstacles, refusal_for
 
@@ -17,15 +19,23 @@ Accept = Callable[[Match, ir.Node], None]
 _MOST_STEPS = 8
 
 
-def mended(m: Match, results: Sequence[ir.Value], accept: Accept | None = None) -> list[ir.Value]:
-    """Return the same results, built of nodes that the guards accept. Raise `Refusal` if none."""
-    return _mended(m, list(results), m.needed_by(results), accept, _MOST_STEPS)
+def mended(
+    m: Match,
+    results: Sequence[ir.Value],
+    accept: Accept | None = None,
+    without: Collection[Way] = (),
+) -> list[ir.Value]:
+    """Return the same results, built of nodes that the guards accept. Raise `Refusal` if none.
+
+    `without` names the ways that would undo what the caller is after.
+    """
+    return _Mender(m, accept, without).mended(list(results), m.needed_by(results), _MOST_STEPS)
 
 
 def repaired(m: Match, findings: Sequence[Finding]) -> list[ir.Value]:
     """Restate the root without these hazards."""
     m.repaired = list(findings)
-    return _restated(m, m.root, findings, None, _MOST_STEPS)
+    return _Mender(m).restated(m.root, findings, _MOST_STEPS)
 
 
 def worth_repairing(m: Match) -> list[Finding]:
@@ -33,40 +43,55 @@ def worth_repairing(m: Match) -> list[Finding]:
     return [
         each
         for each in m.hazards(m.root)
-        if each.answer is Answer.YES
-        or (is_ordinary(m, each) if each.bounds else not each.hazard.rare)
+        if (each.profile in m.target.required or not each.hazard.costly)
+        and (
+            each.answer is Answer.YES
+            or (is_ordinary(m, each) if each.bounds else not each.hazard.rare)
+        )
     ]
 
 
-def _mended(
-    m: Match, results: list[ir.Value], nodes: list[ir.Node], accept: Accept | None, steps: int
-) -> list[ir.Value]:
-    for node in nodes:
-        if findings := obstacles(m, node):
-            for old, new in zip(node.outputs, _restated(m, node, findings, accept, steps)):
-                old.replace_all_uses_with(new)
-                results = [new if each is old else each for each in results]
-        else:
-            check_loads(m, node)
-            if accept is not None:
-                accept(m, node)
-    return results
+@dataclasses.dataclass
+class _Mender:
+    m: Match
+    accept: Accept | None = None
+    without: Collection[Way] = ()
 
+    def mended(self, results: list[ir.Value], nodes: list[ir.Node], steps: int) -> list[ir.Value]:
+        for node in nodes:
+            if findings := obstacles(self.m, node):
+                for old, new in zip(node.outputs, self.restated(node, findings, steps)):
+                    old.replace_all_uses_with(new)
+                    results = [new if each is old else each for each in results]
+            else:
+                check_loads(self.m, node)
+                if self.accept is not None:
+                    self.accept(self.m, node)
+        return results
 
-def _restated(
-    m: Match, node: ir.Node, findings: Sequence[Finding], accept: Accept | None, steps: int
-) -> list[ir.Value]:
-    refusal = refusal_for(m, min(findings, key=lambda each: len(each.hazard.ways)))
-    offered = {way for each in findings for way in each.hazard.ways} & BUILDERS.keys()
-    hopeful = steps and all(each.hazard.ways for each in findings)
-    for way in (way for way in Way if hopeful and way in offered):
-        earlier = set(m.built)
-        try:
-            built = BUILDERS[way](m, m.site(node))
-            results = [built] if isinstance(built, ir.Value) else list(built or ())
-            if results and results[0] is not node.outputs[0]:
-                fresh = [each for each in m.needed_by(results) if each not in earlier]
-                return _mended(m, results, fresh, accept, steps - 1)
-        except Refusal as reason:
-            refusal = reason if type(reason) is not Refusal else refusal
-    raise refusal
+    def restated(self, node: ir.Node, findings: Sequence[Finding], steps: int) -> list[ir.Value]:
+        m = self.m
+        refusal = refusal_for(m, min(findings, key=lambda each: len(each.hazard.ways)))
+        offered = {way for each in findings for way in each.hazard.ways}.difference(self.without)
+        hopeful = steps and all(each.hazard.ways for each in findings)
+        for build in (builder(way, node.op_type) for way in Way if hopeful and way in offered):
+            earlier = set(m.built)
+            try:
+                built = build(m, m.site(node)) if build else None
+                results = [built] if isinstance(built, ir.Value) else list(built or ())
+                needed = m.needed_by(results)
+                if results and results[0] is not node.outputs[0] and node not in needed:
+                    self._vouch(node, results)
+                    return self.mended(results, [n for n in needed if n not in earlier], steps - 1)
+            except Refusal as reason:
+                refusal = reason if isinstance(reason, Choice) or node is m.root else refusal
+            except Unknowable:
+                continue
+        raise refusal
+
+    def _vouch(self, node: ir.Node, results: list[ir.Value]) -> None:
+        """Inference loses track of lengths on some of the ways round."""
+        for old, new in zip(node.outputs, results):
+            before, after = self.m.fact(old).shape, self.m.fact(new).shape
+            if before is not None and (after is None or len(after) == len(before)):
+                self.m.vouch(new, before)

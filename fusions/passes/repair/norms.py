@@ -21,3 +21,7 @@ def view_between(m: Match, node: Site) -> ir.Value | None:
     axis = node.attribute("axis", -1)
     lifted = m.op.Unsqueeze(node.value("X"), axes=[0])
     return m.op.Squeeze(m.copy(node.node, lifted, axis=axis + (axis >= 0), outputs=1), axes=[0])
+
+
+def with_mean(m: Match, node: Site) -> Sequence[ir.Value]:
+    return m.copy_all(node.node, outputs=3)

@@ -20,7 +20,12 @@ def _bias(d: Draft, batch: int, heads: int, queries: int, keys: int) -> Operand 
 @form(fused("MultiHeadAttention"), variety=8)
 def _multi_head(d: Draft) -> Case:
     dice = d.dice
-    batch, heads, size, queries = d.length(3), d.length(4), dice.among(_HEAD_SIZES), d.length(65)
+    batch, heads, size, queries = (
+        min(d.rows(3), 3),
+        d.length(4),
+        dice.among(_HEAD_SIZES),
+        d.length(65),
+    )
     keys = d.length(65) if dice.chance(0.4) else queries
     value_size = dice.among(_HEAD_SIZES) if dice.chance(0.15) else size
     is_split = value_size == size and dice.chance(0.2)

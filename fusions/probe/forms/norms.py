@@ -2,9 +2,14 @@
 
 from fusions.graph import Type
 from fusions.probe.case import Case
-from fusions.probe.draft import Draft
+from fusions.probe.draft import Draft, Twist
 from fusions.probe.forms.table import form
 from fusions.providers.hazard import fused
+
+
+def _shortest_row(d: Draft) -> int:
+    """Among many short rows there is one whose deviation is mostly rounding."""
+    return 7 if d.twist is Twist.MANY_ROWS else 3
 
 
 def _epsilon(d: Draft) -> float | None:
@@ -13,8 +18,7 @@ def _epsilon(d: Draft) -> float | None:
 
 @form("LayerNormalization", "SimplifiedLayerNormalization", "RMSNormalization", variety=3)
 def _layer_norm(d: Draft) -> Case:
-    """Very short rows are left out: their deviation is mostly rounding."""
-    shape = [*d.shape(d.rank(0, 4), 60), d.length(least=3)]
+    shape = [*d.shape(d.rank(0, 4), 60), d.length(least=_shortest_row(d))]
     axis = d.dice.pick(-1, -1, d.dice.between(0, len(shape) - 1))
     affine = d.broadcast_to(shape[axis:]) if d.dice.chance(0.1) else shape[axis:]
     has_statistics = d.op == "LayerNormalization" and d.dice.chance(0.15)
@@ -30,7 +34,7 @@ def _layer_norm(d: Draft) -> Case:
 
 @form(fused("SkipLayerNormalization"), fused("SkipSimplifiedLayerNormalization"), variety=4)
 def _skip_norm(d: Draft) -> Case:
-    rows, width = d.rows(33), d.length(least=3)
+    rows, width = d.rows(33), d.length(least=_shortest_row(d))
     shape = d.dice.pick([d.length(3), rows, width], [rows, width])
     skip = d.dice.pick(shape, shape, shape, [1, *shape[1:]], shape[1:]) if len(shape) > 2 else shape
     large = d.dice.pick(300, 4000)

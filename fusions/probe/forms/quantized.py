@@ -153,7 +153,7 @@ def _experts(d: Draft) -> Case:
         k=d.dice.between(1, 2),
         activation_type=activation,
         swiglu_fusion=1 if activation == "swiglu" else None,
-        normalize_routing_weights=d.dice.pick(1, 0),
+        normalize_routing_weights=d.dice.pick(1, int(d.op == "QMoE")),  # The CPU's always does.
         expert_weight_bits=bits,
         **operands,
     )

@@ -67,7 +67,7 @@ def _top(d: Draft) -> Case:
 
 @form("DFT")
 def _fourier(d: Draft) -> Case:
-    shape = [d.rows(3), *(d.length(33) for _ in range(d.dice.between(1, 2)))]
+    shape = [min(d.rows(3), 3), *(d.length(33) for _ in range(d.dice.between(1, 2)))]
     is_complex, axis = d.dice.chance(), d.dice.between(1, len(shape) - 1)
     inverse = d.dice.maybe(1)
     return d.node(

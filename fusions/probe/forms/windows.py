@@ -120,7 +120,8 @@ _ROUNDINGS = (None, "floor", "ceil", "round_prefer_ceil")
 @form("Resize", variety=10)
 def _resize(d: Draft) -> Case:
     dice, space = d.dice, min(_space(d), 3)
-    mode = dice.pick("nearest", "linear", *(["cubic"] if d.opset > 10 and space == 2 else []))
+    blends = ["linear", *(["cubic"] if d.opset > 10 and space == 2 else [])]
+    mode = dice.pick("nearest", *(blends if d.is_float else []))  # Rounding decides an integer.
     lead = [] if space > 1 and dice.chance(0.1) else [d.rows(3), d.length(9)]
     shape = [*lead, *(d.length(17 if space < 3 else 5) for _ in range(space))]
     changed = range(len(lead), len(shape))

@@ -11,6 +11,7 @@ from fusions.analysis.ranges import Ranges
 from fusions.graph import FP16_MAX, Type, kind, operand, result
 from fusions.providers.hazard import (
     Answer,
+    Bound,
     Device,
     Limits,
     all_of,
@@ -119,3 +120,13 @@ def fp16_skip_centring(node: Site, on: Device) -> Answer:
     terms = filter(None, map(node.operand, ("X", "input", "skip", "bias")))
     reach = sum(max(map(abs, ranges(term) or (math.inf,))) for term in terms)
     return Answer.NO if reach <= FP16_MAX / 2 else Answer.MAYBE
+
+
+def is_smooth(node: Site) -> bool:
+    return bool(node.attribute("smooth_softmax") == 1)
+
+
+def no_queries(node: Site, on: Device) -> list[Bound]:
+    """The kernel fails on an empty batch, and on no tokens."""
+    count = node.sizes.minimum(node.length(0, 0) * node.length(0, 1), 1)
+    return [Bound(1 - count, 0, "an attention has no tokens; --skip AttentionFusion lifts that")]

@@ -64,8 +64,10 @@ class Browser(Runner):
 
     def load_errors(self, models: Sequence[bytes], setup: Setup) -> list[str | None]:
         """Return why each model does not load, or None if it does."""
-        sessions = [self._session(model, setup) for model in models]
-        return list(self._ask("load", "Loading models", session=sessions[0], sessions=sessions))
+        found: list[str | None] = []
+        while sessions := [self._session(model, setup) for model in models[len(found) :]]:
+            found += self._ask("load", "Loading models", session=sessions[0], sessions=sessions)
+        return found
 
     def race(
         self,

@@ -22,14 +22,17 @@ _TYPES = ("float", "float16", "int32", "uint32", "int64", "bool", "uint8", "int8
 _FIRST_OPSET = 7
 _BATCH = 200
 _NOT_PLACED = re.compile(
-    "fallback|find an implementation|Type Error|registered|invalid model|Inference"
+    "fallback|find an implementation|Type Error|registered|invalid model|Inference|is not set"
+    "|with code"
 )
 _CHANNELS_FIRST = ("Conv", "Pool", "BatchNorm", "InstanceNorm", "DepthToSpace", "GridSample")
-_SETTINGS: dict[str, object] = {
-    "kernel_shape": [1, 1],
-    "equation": "ij->ji",
-    "block_size": 32,
-    "activation": "Relu",
+_SETTINGS: dict[str, object] = {"kernel_shape": [1, 1], "equation": "ij->ji"}
+_SETTINGS |= {"block_size": 32, "bits": 4, "K": 32}
+_BY_TYPE: dict[int, object] = {
+    onnx.AttributeProto.INT: 2,
+    onnx.AttributeProto.INTS: [1, 1, 1],
+    onnx.AttributeProto.FLOAT: 1.0,
+    onnx.AttributeProto.STRING: "Relu",
 }
 
 
@@ -50,7 +53,9 @@ def kernel_table(
     for start in range(0, len(trials), _BATCH):
         batch = trials[start : start + _BATCH]
         errors = browser.load_errors([_model(trial) for trial in batch], setup)
-        for trial in (trial for trial, error in zip(batch, errors) if _was_placed(error)):
+        for trial in (
+            each for each, error in zip(batch, errors) if _was_placed(browser, each, error)
+        ):
             types = found[trial.domain, trial.op, trial.signature.since]
             for variable, name in trial.types.items():
                 types[variable].add(name)
@@ -61,9 +66,14 @@ def kernel_table(
     return KernelTable(provider, source, [*_merged(kernels), *_control_flow(like, opset)])
 
 
-def _was_placed(error: str | None) -> bool:
-    """A kernel that turns down our made-up attributes does so after the node was given to it."""
-    return error is None or not _NOT_PLACED.search(error)
+def _was_placed(browser: Browser, trial: _Trial, error: str | None) -> bool:
+    """A kernel that turns down our made-up attributes does so after the node was given to it.
+
+    Where the CPU gives the same error, the node may not have come that far.
+    """
+    if error is None or _NOT_PLACED.search(error):
+        return error is None
+    return browser.load_errors([_model(trial)], Setup(optimize=False)) != [error]
 
 
 def _trials(kernels: list[Kernel], opset: int) -> Iterator[_Trial]:
@@ -86,7 +96,9 @@ def _trials(kernels: list[Kernel], opset: int) -> Iterator[_Trial]:
             if names
         }
         halved = {k: "float16" if v == "float" else v for k, v in base.items()}
-        varied = (base | {variable: name} for variable in base for name in choices[variable])
+        varied = [base | {variable: name} for variable in base for name in choices[variable]]
+        if op == "GatherBlockQuantized":  # The backends have no type of table in common.
+            varied += [each | {"T1": "uint4"} for each in varied]
         for types in dict.fromkeys(tuple(each.items()) for each in (base, halved, *varied)):
             yield _Trial(domain, op, found, dict(types))
 
@@ -110,7 +122,9 @@ def _model(trial: _Trial) -> bytes:
         for name, formal in found.inputs[: max(found.fewest[0], 1)]
     ]
     output = declared("result", found.outputs[0][1])
-    settings = {name: _SETTINGS.get(name, 2) for name in found.required}
+    settings = {
+        name: _SETTINGS.get(name) or _BY_TYPE[found.attributes[name]] for name in found.required
+    }
     if op == "Cast":
         settings["to"] = output.type.tensor_type.elem_type
     if op == "Split" and found.since >= 18:

@@ -109,8 +109,10 @@ const TASKS = {
 
   async load({ sessions }) {
     const errors = [];
-    for (const each of sessions)
-      errors.push(await open(each).then(({ loaded }) => loaded.release().then(() => null), String));
+    for (const each of sessions) {
+      if (spoilt) break;
+      errors.push(await open(each).then(({ loaded }) => loaded.release().then(() => null), failure));
+    }
     return errors;
   },
 

@@ -3,12 +3,12 @@
 from fusions.providers import names
 from fusions.providers.profile import Profile
 from fusions.providers.profiles import common
-from fusions.providers.profiles.jsep import fused_ops, standard_ops
+from fusions.providers.profiles.jsep import fused_ops, standard_ops, windows
 
 PROFILE = Profile(
     names.JS,
     "JSEP",
-    hazards=[*standard_ops.hazard, *fused_ops.hazard],
+    hazards=[*standard_ops.hazard, *windows.hazard, *fused_ops.hazard],
     limits=common.WEB_LIMITS,
     costs=common.WEB_COSTS,
     in_browsers=True,

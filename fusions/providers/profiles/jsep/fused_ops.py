@@ -5,7 +5,9 @@ import math
 from fusions.analysis import dims
 from fusions.analysis.dims import Unknowable
 from fusions.analysis.fact import Site
+from fusions.graph import Type
 from fusions.providers.hazard import (
+    EMPTY,
     FP16_STATISTICS,
     Answer,
     Bound,
@@ -16,9 +18,11 @@ from fusions.providers.hazard import (
     any_of,
     differs,
     equals,
+    fused,
 )
 from fusions.providers.profiles import common
 from fusions.providers.profiles.common import (
+    GQA,
     MHA,
     PACKED_ATTENTION,
     SKIP_LAYER_NORM,
@@ -34,7 +38,8 @@ hazard(MHA, ways=(Way.RESTATED,))(common.past_without_present)
 hazard(MHA, PACKED_ATTENTION, error="attention_bias", ways=(Way.BIAS_ROWS, Way.RESTATED))(
     common.bias_without_rows
 )
-hazard(*SKIP_NORMS, weakness=FP16_STATISTICS)(common.fp16_skip_epsilon)
+hazard(MHA, error="empty", rare=True, ways=(Way.PRECOMPUTED,), weakness=EMPTY)(common.no_queries)
+hazard(*SKIP_NORMS, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(common.fp16_skip_epsilon)
 hazard(SKIP_LAYER_NORM, rare=True, weakness=FP16_STATISTICS)(common.fp16_skip_centring)
 
 
@@ -51,7 +56,7 @@ def bias_of_one_token(node: Site, on: Device) -> Answer | bool:
     return node.has("bias") and any_of(*(equals(node, length, 1) for length in lengths))
 
 
-@hazard(MHA, ways=(Way.RESTATED,))
+@hazard(MHA, PACKED_ATTENTION, ways=(Way.RESTATED,))
 def unidirectional(node: Site, on: Device) -> bool:
     """The kernel ignores `unidirectional`."""
     return bool(node.attribute("unidirectional"))
@@ -72,7 +77,7 @@ def fractional_scale(node: Site, on: Device) -> bool:
     return not math.isclose(scale * math.sqrt(size), 1, rel_tol=1e-6)
 
 
-@hazard(*SKIP_NORMS)
+@hazard(*SKIP_NORMS, ways=(Way.FULL_OPERANDS,))
 def skip_without_batch(node: Site, on: Device) -> Answer | bool:
     """The kernel is wrong for a skip that is shared by the batch."""
     source, skip = node.shape("input"), node.shape("skip")
@@ -80,14 +85,14 @@ def skip_without_batch(node: Site, on: Device) -> Answer | bool:
     return len(source) == 3 and all_of(equals(node, rows, 1), differs(node, rows, source[0]))
 
 
-@hazard(*SKIP_NORMS)
+@hazard(*SKIP_NORMS, ways=(Way.FORMULA,))
 def many_skip_rows(node: Site, on: Device) -> list[Bound]:
     """The kernel is wrong from 65,536 rows."""
     violation = "a skip norm has over 65,535 rows, which JSEP gets wrong; --runtime lifts that"
     return [Bound(dims.product(node.shape()[:-1]), 65_535, violation)]
 
 
-@hazard(SKIP_RMS_NORM)
+@hazard(SKIP_RMS_NORM, ways=(Way.FORMULA,))
 def skip_rms_bias(node: Site, on: Device) -> bool:
     """The kernel ignores the bias."""
     return node.has("bias")
@@ -97,3 +102,102 @@ def skip_rms_bias(node: Site, on: Device) -> bool:
 def skip_bias_without_beta(node: Site, on: Device) -> bool:
     """The kernel takes a bias only after a beta."""
     return node.has("bias") and not node.has("beta")
+
+
+@hazard(PACKED_ATTENTION, ways=(Way.RESTATED,))
+def unequal_widths(node: Site, on: Device) -> bool:
+    """The kernel is wrong for values of another width than the queries."""
+    return len(set(node.attribute("qkv_hidden_sizes", ()))) > 1
+
+
+@hazard(PACKED_ATTENTION, error="both past and attention_bias", ways=(Way.RESTATED,))
+def packed_with_bias(node: Site, on: Device) -> bool:
+    """The kernel rejects `attention_bias`."""
+    return node.has("attention_bias")
+
+
+@hazard(MHA, GQA, error="OrtValue", ways=(Way.EMPTY_PAST, Way.RESTATED))
+def present_without_past(node: Site, on: Device) -> bool:
+    """Without a past, the kernel does not write the present."""
+    return not node.has("past_key") and node.result("present_key") is not None
+
+
+@hazard(GQA, costly=True, ways=(Way.FORMULA,))
+def ignored_masks(node: Site, on: Device) -> bool:
+    """The kernel ignores `attention_bias`, `head_sink` and `local_window_size`."""
+    is_windowed = node.attribute("local_window_size", -1) > 0
+    return is_windowed or node.has("attention_bias") or node.has("head_sink")
+
+
+@hazard(GQA, error="not supported", costly=True, ways=(Way.FORMULA,))
+def other_softmax(node: Site, on: Device) -> bool:
+    """The kernel rejects `softcap` and `smooth_softmax`."""
+    return bool(node.attribute("softcap")) or common.is_smooth(node)
+
+
+@hazard(GQA, costly=True, ways=(Way.SEPARATE_ROTARY,))
+def rotary_inside(node: Site, on: Device) -> Answer | bool:
+    """The kernel rejects `rotary_interleaved`, ignores `position_ids`, and before 1.22 knows no
+    rotary embedding at all."""
+    return bool(node.attribute("do_rotary")) and Answer.MAYBE
+
+
+@hazard(fused("BiasAdd"), fused("BiasSplitGelu"), error="should be", ways=(Way.FORMULA,))
+def diffusion_widths(node: Site, on: Device) -> bool:
+    """The kernel takes only the three widths of Stable Diffusion."""
+    widths = (320, 640, 1280) if node.node.op_type == "BiasAdd" else (2560, 5120, 10240)
+    return node.fixed(0, -1) not in widths
+
+
+_N_BITS = fused("MatMulNBits")
+
+
+@hazard(_N_BITS, costly=True, ways=(Way.SMALLER_BLOCKS,))
+def large_blocks(node: Site, on: Device) -> bool:
+    """The kernel is wrong for blocks of more than 32 weights."""
+    return node.count("block_size") > 32
+
+
+@hazard(_N_BITS, costly=True, ways=(Way.WHOLE_BLOCKS,))
+def partial_block(node: Site, on: Device) -> bool:
+    """The kernel reads past the end of a row whose last block is not full."""
+    return node.count("K") % node.count("block_size") != 0
+
+
+@hazard(_N_BITS, until="1.24", error="")
+def two_bits(node: Site, on: Device) -> bool:
+    """The kernel takes no 2-bit weights."""
+    return node.count("bits", 4) == 2
+
+
+@hazard(_N_BITS, error="quantization is supported")
+def eight_bits(node: Site, on: Device) -> bool:
+    """The kernel takes no 8-bit weights."""
+    return node.count("bits", 4) == 8
+
+
+@hazard(_N_BITS, error="requires 3 or 4 inputs", costly=True, ways=(Way.SEPARATE_BIAS,))
+def quantized_bias(node: Site, on: Device) -> bool:
+    """The kernel takes no bias."""
+    return node.has("bias")
+
+
+@hazard(_N_BITS, error="cannot convert shape", ways=(Way.MORE_COLUMNS,))
+def ragged_zero_points(node: Site, on: Device) -> bool:
+    """The kernel takes zero points only in a shape that divides into words."""
+    if not node.has("zero_points"):
+        return False
+    word = 4
+    for axis in reversed(range(len(node.shape("zero_points")))):
+        length = node.fixed("zero_points", axis)
+        if length % word == 0 or word % length:
+            return length % word != 0
+        word //= length
+    return False
+
+
+@hazard(fused("GatherBlockQuantized"), costly=True, ways=(Way.AS_BYTES,))
+def quantized_gather(node: Site, on: Device) -> Answer | bool:
+    """The kernel is wrong for most tables, and does not compile for unsigned ones without zero
+    points."""
+    return node.dtype() in (Type.INT4, Type.UINT4) and Answer.MAYBE

@@ -1,23 +1,191 @@
-"""Hazards of standard operators."""
+"""Hazards of standard operators, other than those that slide a window."""
 
+from fusions.analysis import dims
 from fusions.analysis.fact import Site
-from fusions.providers.hazard import Catalogue, Device
+from fusions.analysis.operators import REDUCTIONS
+from fusions.graph import Type
+from fusions.providers.hazard import (
+    APPROXIMATION,
+    EMPTY,
+    FP16_STATISTICS,
+    Answer,
+    Catalogue,
+    Device,
+    Way,
+)
+from fusions.providers.profiles import shared
 
 hazard = Catalogue()
+_NO_SHADER = "CreateShaderModule"
+_AROUND_EMPTY = (Way.PRECOMPUTED, Way.ONE_MORE_ROW)
+
+hazard(*shared.SUMMING, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(shared.fp16_sums)
+hazard(*shared.SUMS, ways=(Way.IN_FP32,))(shared.fp16_long_sums)
+hazard("Sqrt", ways=(Way.CHAIN_IN_FP32,), weakness=FP16_STATISTICS)(shared.fp16_variance)
+hazard("ReduceLogSumExp", ways=(Way.FORMULA, Way.ON_CPU))(shared.unshifted_exponentials)
+hazard(*shared.MAPPING, ways=(Way.ANOTHER_AXIS,))(shared.idle_reduction)
+hazard("Softmax", ways=(Way.FLATTENED,))(shared.old_softmax)
+hazard(*shared.LAYER_NORMS, error="must match", rare=True, ways=(Way.FULL_OPERANDS,))(
+    shared.broadcast_scale
+)
+hazard("Split", "Concat", "Einsum", ways=(Way.IN_STAGES, Way.ON_CPU))(shared.many_buffers)
+hazard("DequantizeLinear", ways=(Way.ANOTHER_AXIS,))(shared.blocked_vector)
 
 
-@hazard("Slice")
+@hazard("Slice", ways=(Way.GATHERED,))
+def slice_backwards(node: Site, on: Device) -> bool:
+    """A slice backwards always starts from the last element, and never reaches the first."""
+    return min(node.numbers("steps") or [1]) < 0
+
+
+@hazard("Slice", ways=(Way.SPELT_OUT,))
 def slice_axes_out_of_order(node: Site, on: Device) -> bool:
-    """The kernel takes a list of all axes to be in order."""
+    """The kernel takes a list of axes to be in order."""
+    if not node.has("axes") and not node.attribute("axes"):
+        return False
     if node.has("axes") and node.shape("axes") == (1,):
         return False
     axes = node.axes(len(node.shape())) or []
-    return len(axes) == len(node.shape()) and axes != sorted(axes)
+    return axes != sorted(axes)
 
 
-@hazard("Split")
+@hazard("Slice", ways=(Way.SPELT_OUT,))
+def distant_end(node: Site, on: Device) -> bool:
+    """Before opset 10, the kernel cuts `ends` down to 32 bits."""
+    return any(abs(end) >= 2**31 for end in node.attribute("ends", ()))
+
+
+@hazard("Slice", error="must be an array", ways=(Way.SPELT_OUT,))
+def steps_without_axes(node: Site, on: Device) -> bool:
+    """The kernel takes `steps` only after `axes`."""
+    return node.has("steps") and not node.has("axes")
+
+
+@hazard("Split", ways=(Way.SPELT_OUT,))
 def split_without_sizes(node: Site, on: Device) -> bool:
-    """The kernel splits wrongly along an axis that is not fixed, unless the sizes are given."""
+    """The kernel splits wrongly along an axis that is not fixed, or that is counted from the
+    end, unless the sizes are given."""
     if node.has("split") or node.attribute("split"):
         return False
-    return not isinstance(node.length(0, node.attribute("axis", 0)), int)
+    axis = node.attribute("axis", 0)
+    return axis < 0 or not isinstance(node.length(0, axis), int)
+
+
+@hazard("Pad", ways=(Way.GATHERED,))
+def negative_pads(node: Site, on: Device) -> bool:
+    """Before opset 11, the kernel takes negative padding for none."""
+    return any(each < 0 for each in node.attribute("pads", ()))
+
+
+@hazard("Pad", error=_NO_SHADER, ways=(Way.GATHERED,))
+def wrap_mode(node: Site, on: Device) -> bool:
+    """The shader for the mode `wrap` does not compile."""
+    return bool(node.attribute("mode") == "wrap")
+
+
+@hazard("Pad", ways=(Way.SPELT_OUT,))
+def padded_axes(node: Site, on: Device) -> bool:
+    """The kernel misreads `axes`."""
+    return node.has("axes")
+
+
+@hazard(*REDUCTIONS, ways=(Way.SPELT_OUT,))
+def idle_despite_axes(node: Site, on: Device) -> bool:
+    """Under `noop_with_empty_axes` the kernel may do nothing although it is given axes."""
+    return bool(node.attribute("noop_with_empty_axes") and node.numbers("axes"))
+
+
+@hazard("Gelu", ways=(Way.FORMULA,), weakness=APPROXIMATION)
+def approximate(node: Site, on: Device) -> bool:
+    """The kernel ignores `approximate`, which changes a result by up to 0.0005."""
+    return bool(node.attribute("approximate") == "tanh")
+
+
+@hazard("ScatterND", until="1.22", costly=True, ways=(Way.ON_CPU,))
+def scattered_slices(node: Site, on: Device) -> Answer:
+    """The kernel misplaces some slices."""
+    return Answer.MAYBE
+
+
+@hazard("ArgMax", "ArgMin", error=_NO_SHADER, ways=(Way.ANOTHER_AXIS,))
+def place_in_vector(node: Site, on: Device) -> bool:
+    """The shader does not compile for a vector."""
+    return len(node.shape()) == 1
+
+
+@hazard("MatMul", error="[MatMul]", rare=True, ways=(Way.ANOTHER_AXIS,))
+def vector_operand(node: Site, on: Device) -> bool:
+    """The kernel rejects a vector for an operand."""
+    return any(fact and fact.shape and len(fact.shape) == 1 for fact in node.facts)
+
+
+@hazard("CumSum", error=_NO_SHADER, ways=(Way.ON_CPU,), costly=True)
+def reverse_sum(node: Site, on: Device) -> bool:
+    """The shader for `reverse` does not compile."""
+    return bool(node.attribute("reverse"))
+
+
+@hazard("Pow", error=_NO_SHADER, ways=(Way.ONE_TYPE, Way.ON_CPU))
+def mixed_power(node: Site, on: Device) -> bool:
+    """The shader does not compile unless the base and the exponent have one type."""
+    return node.dtype(0) != node.dtype(1)
+
+
+@hazard("GatherElements", "GatherND", "ScatterND", error="", costly=True, ways=(Way.ON_CPU,))
+def gather_rank(node: Site, on: Device) -> bool:
+    """The shader does not compile for more than four axes."""
+    return len(node.shape()) > 4
+
+
+@hazard("Einsum", ways=(Way.SPELT_OUT, Way.ON_CPU))
+def implied_output(node: Site, on: Device) -> bool:
+    """The kernel takes an empty output for an omitted one, and does not sort an omitted one."""
+    inputs, arrow, output = node.attribute("equation").replace(" ", "").partition("->")
+    once = [letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1]
+    return not output and bool(once if arrow else once != sorted(once))
+
+
+@hazard("DFT", costly=True, ways=(Way.ON_CPU,))
+def rough_transform(node: Site, on: Device) -> Answer:
+    """The kernel takes the sine of large angles, which some adapters compute only roughly."""
+    return Answer.MAYBE
+
+
+@hazard("DequantizeLinear", costly=True, ways=(Way.FORMULA,))
+def unsigned_zero_point(node: Site, on: Device) -> bool:
+    """The kernel subtracts an unsigned zero point without a sign."""
+    return node.dtype() == Type.UINT8 and node.has("x_zero_point")
+
+
+@hazard("DequantizeLinear", costly=True, ways=(Way.FORMULA,))
+def bytes_with_one_scale(node: Site, on: Device) -> Answer | bool:
+    """With one scale, the kernel reads the wrong bytes if their number is a multiple of 4."""
+    if node.dtype().bitwidth != 8 or dims.product(node.shape(1)) != 1:
+        return False
+    count = dims.product(node.shape())
+    return count > 4 and count % 4 == 0 if isinstance(count, int) else Answer.MAYBE
+
+
+@hazard("DequantizeLinear", error="axis", ways=(Way.SPELT_OUT,))
+def blocks_on_negative_axis(node: Site, on: Device) -> bool:
+    """The kernel rejects blocks along an axis that is counted from the end."""
+    return bool(node.attribute("block_size")) and node.attribute("axis", 1) < 0
+
+
+@hazard(
+    *(*REDUCTIONS, "Gemm", "GatherND", "InstanceNormalization", "Pad", "Softmax"),
+    error="failed",
+    rare=True,
+    costly=True,
+    ways=_AROUND_EMPTY,
+    weakness=EMPTY,
+)
+def empty_input(node: Site, on: Device) -> Answer:
+    """The kernel fails on a tensor without elements."""
+    return shared.is_empty(node, node.shape())
+
+
+@hazard("LayerNormalization", error="zero-sized", ways=(Way.SPELT_OUT,))
+def deviation_without_mean(node: Site, on: Device) -> bool:
+    """The kernel gives the inverse deviation only together with the mean."""
+    return node.result("InvStdDev") is not None and node.result("Mean") is None

@@ -3,7 +3,7 @@
 from fusions.providers import names
 from fusions.providers.profile import Profile
 from fusions.providers.profiles import common
-from fusions.providers.profiles.webgpu import capture, fused_ops, standard_ops
+from fusions.providers.profiles.webgpu import capture, fused_ops, standard_ops, windows
 from fusions.providers.releases import Span
 
 _INT64_OPS = frozenset(
@@ -15,7 +15,7 @@ _INT64_OPS = frozenset(
 PROFILE = Profile(
     names.WEBGPU,
     "native WebGPU",
-    hazards=[*standard_ops.hazard, *fused_ops.hazard, *capture.hazard],
+    hazards=[*standard_ops.hazard, *windows.hazard, *fused_ops.hazard, *capture.hazard],
     limits=common.WEB_LIMITS,
     costs=common.WEB_COSTS,
     in_browsers=True,

@@ -1,9 +1,11 @@
 """Hazards of attention, the skip norms and the runtime's other own operators."""
 
+from fusions.analysis import dims
 from fusions.analysis.dims import Dim, Unknowable
 from fusions.analysis.fact import Site
-from fusions.graph import producer, sole_reader
+from fusions.graph import Type, producer, sole_reader
 from fusions.providers.hazard import (
+    EMPTY,
     FP16_STATISTICS,
     Answer,
     Bound,
@@ -12,13 +14,14 @@ from fusions.providers.hazard import (
     Verdict,
     Way,
     all_of,
+    answer,
     differs,
     equals,
     exceeds,
     fits_binding,
     fused,
 )
-from fusions.providers.profiles import common
+from fusions.providers.profiles import common, shared
 from fusions.providers.profiles.common import (
     GQA,
     MHA,
@@ -28,7 +31,8 @@ from fusions.providers.profiles.common import (
 )
 
 hazard = Catalogue()
-_AROUND_FLASH = (Way.CPU_ONLY, Way.SCORES_OUTPUT, Way.WIDER_VALUES, Way.RESTATED)
+_AROUND_FLASH: tuple[Way, ...] = (Way.CPU_ONLY, Way.SCORES_OUTPUT, Way.WIDER_VALUES, Way.IDLE_SINK)
+_AROUND_FLASH += (Way.RESTATED, Way.FORMULA)
 
 hazard(MHA, error="key_padding_mask", ways=(Way.RESTATED,))(common.key_padding_mask)
 hazard(MHA, error="Packed", ways=(Way.RESTATED,))(common.packed_qkv)
@@ -37,7 +41,10 @@ hazard(MHA, ways=(Way.RESTATED,))(common.past_without_present)
 hazard(MHA, PACKED_ATTENTION, error="attention_bias", ways=(Way.BIAS_ROWS, Way.RESTATED))(
     common.bias_without_rows
 )
-hazard(*SKIP_NORMS, weakness=FP16_STATISTICS)(common.fp16_skip_epsilon)
+hazard(MHA, GQA, error="dispatch", rare=True, ways=(Way.PRECOMPUTED,), weakness=EMPTY)(
+    common.no_queries
+)
+hazard(*SKIP_NORMS, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(common.fp16_skip_epsilon)
 hazard(SKIP_LAYER_NORM, rare=True, weakness=FP16_STATISTICS)(common.fp16_skip_centring)
 
 
@@ -57,7 +64,7 @@ def _takes_flash(node: Site, on: Device) -> Answer | bool:
     if on.adapter != "any":
         return False
     if node.node.op_type != "MultiHeadAttention":
-        return True
+        return not common.is_smooth(node)
     if node.result("qk") or not node.has("value") or has_odd_heads(node):
         return False
     return equals(node, result_width(node), node.length("query", 2))
@@ -151,10 +158,12 @@ def fp16_centring_on_load(node: Site, on: Device) -> Verdict:
     return _is_fused_on_load(node, on) and common.fp16_skip_centring(node, on)
 
 
-@hazard(MHA)
-def present_of_odd_heads(node: Site, on: Device) -> bool:
-    """With no past and a head size that is no multiple of 4, the present is wrong."""
-    return node.result("present_key") is not None and has_odd_heads(node)
+@hazard(MHA, GQA, ways=(Way.EMPTY_PAST, Way.RESTATED))
+def present_without_past(node: Site, on: Device) -> Answer | bool:
+    """Without a past, only the flash kernel writes the present rightly."""
+    if node.has("past_key") or node.result("present_key") is None:
+        return False
+    return Answer(Answer.YES - answer(_takes_flash(node, on._replace(adapter="any"))))
 
 
 @hazard(PACKED_ATTENTION, error="crashed", ways=(Way.RESTATED,))
@@ -163,19 +172,19 @@ def attention_without_bias(node: Site, on: Device) -> bool:
     return not node.has("bias")
 
 
-@hazard(GQA, ways=(Way.RESTATED,))
+@hazard(GQA, ways=(Way.FORMULA,))
 def softcap(node: Site, on: Device) -> bool:
     """The kernel ignores `softcap`."""
     return bool(node.attribute("softcap"))
 
 
-@hazard(GQA, ways=(Way.RESTATED,))
+@hazard(GQA, ways=(Way.SEPARATE_ROTARY,))
 def position_ids(node: Site, on: Device) -> bool:
     """The kernel ignores `position_ids`, and counts from the length of the past."""
     return node.has("position_ids")
 
 
-@hazard(*SKIP_NORMS)
+@hazard(*SKIP_NORMS, ways=(Way.FULL_OPERANDS,))
 def skip_without_rows(node: Site, on: Device) -> Answer:
     """A skip that is broadcast along the sequence gives wrong values."""
     rows = node.length("skip", -2)
@@ -188,7 +197,7 @@ def skip_statistics(node: Site, on: Device) -> bool:
     return bool(node.result("mean") or node.result("inv_std_var"))
 
 
-@hazard(fused("FusedConv"))
+@hazard(fused("FusedConv"), ways=(Way.FORMULA,))
 def fused_conv_addend(node: Site, on: Device) -> bool:
     """The kernel ignores the addend `Z`."""
     return node.has("Z")
@@ -198,3 +207,36 @@ def fused_conv_addend(node: Site, on: Device) -> bool:
 def group_index(node: Site, on: Device) -> bool:
     """The kernel rejects `g_idx`."""
     return node.has("g_idx")
+
+
+@hazard(fused("BiasSplitGelu"), error="", ways=(Way.FORMULA,))
+def split_gelu_form(node: Site, on: Device) -> bool:
+    """The kernel needs halves whose width is a multiple of 4, and does not compile in fp16."""
+    return node.dtype() == Type.FLOAT16 or node.fixed(0, -1) % 8 != 0
+
+
+@hazard(fused("BiasAdd"), error="dispatch", rare=True, ways=(Way.FORMULA,), weakness=EMPTY)
+def empty_bias_add(node: Site, on: Device) -> Answer:
+    """The kernel fails on a tensor without elements."""
+    return shared.is_empty(node, node.shape())
+
+
+@hazard(fused("LinearAttention"), ways=(Way.FULL_OPERANDS,))
+def shared_beta(node: Site, on: Device) -> Answer | bool:
+    """A `beta` that the heads share is read as if each had its own."""
+    return node.has("beta") and differs(node, node.length("beta", -1), node.count("kv_num_heads"))
+
+
+@hazard(fused("GatherBlockQuantized"), error="same shape", ways=(Way.WHOLE_BLOCKS,))
+def odd_zero_points(node: Site, on: Device) -> bool:
+    """The kernel rejects packed zero points whose rows end within a byte."""
+    if node.dtype() != Type.UINT8 or not node.has("zero_points"):
+        return False
+    return node.fixed("scales", -1) * node.count("bits", 4) % 8 != 0
+
+
+@hazard(fused("MatMulNBitsQkv"), error="storage buffers")
+def fused_projection_buffers(node: Site, on: Device) -> Answer | bool:
+    """For one token the kernel binds eleven tensors, and the standard allows only eight."""
+    is_narrow = on.limits.buffers is not None and on.limits.buffers < 11
+    return is_narrow and equals(node, dims.product(node.shape()[:-1]), 1)

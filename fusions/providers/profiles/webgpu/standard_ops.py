@@ -1,12 +1,86 @@
-"""Hazards of standard operators."""
+"""Hazards of standard operators, other than those that slide a window."""
 
-from fusions.analysis.fact import Site
-from fusions.providers.hazard import Answer, Catalogue, Device, all_of, differs, equals
+from fusions.analysis.fact import Site, paired
+from fusions.graph import Type
+from fusions.providers.hazard import (
+    EMPTY,
+    FP16_STATISTICS,
+    Answer,
+    Catalogue,
+    Device,
+    Way,
+    all_of,
+    any_of,
+    differs,
+    equals,
+    exceeds,
+)
+from fusions.providers.profiles import shared
 
 hazard = Catalogue()
+_NO_SHADER, _BUFFERS = "raw_hash_map", "storage buffers"
+_AROUND_EMPTY = (Way.PRECOMPUTED, Way.ONE_MORE_ROW)
+
+hazard(*shared.SUMMING, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(shared.fp16_sums)
+hazard(*shared.SUMS, ways=(Way.IN_FP32,))(shared.fp16_long_sums)
+hazard("Sqrt", ways=(Way.CHAIN_IN_FP32,), weakness=FP16_STATISTICS)(shared.fp16_variance)
+hazard("ReduceLogSumExp", ways=(Way.FORMULA, Way.ON_CPU))(shared.unshifted_exponentials)
+hazard(*shared.MAPPING, ways=(Way.ANOTHER_AXIS,))(shared.idle_reduction)
+hazard("Softmax", error="component", ways=(Way.FLATTENED,))(shared.old_softmax)
+hazard(*shared.LAYER_NORMS, error="must match", rare=True, ways=(Way.FULL_OPERANDS,))(
+    shared.broadcast_scale
+)
+hazard("Split", "Einsum", error=_BUFFERS, ways=(Way.IN_STAGES, Way.ON_CPU))(shared.many_buffers)
+hazard("DequantizeLinear", until="1.31", ways=(Way.ANOTHER_AXIS,))(shared.blocked_vector)
 
 
-@hazard("RotaryEmbedding")
+@hazard("Slice", ways=(Way.GATHERED,))
+def slice_backwards(node: Site, on: Device) -> Answer:
+    """A slice backwards always starts from the last element."""
+    steps = node.numbers("steps") or ()
+    if min(steps, default=1) > 0:
+        return Answer.NO
+    axes = node.axes(len(node.shape())) or range(len(steps))
+    return any_of(
+        *(
+            start != -1 and exceeds(node, node.length(0, axis), start + 1)
+            for axis, start, step in paired(axes, node.items("starts"), steps)
+            if step < 0
+        )
+    )
+
+
+@hazard("Gemm", error="crashed", ways=(Way.FULL_OPERANDS,))
+def scalar_addend(node: Site, on: Device) -> bool:
+    """The kernel crashes on an addend of rank 0."""
+    return node.has("C") and node.shape("C") == ()
+
+
+@hazard("ThresholdedRelu", error=_NO_SHADER, ways=(Way.IN_FP32,))
+def fp16_threshold(node: Site, on: Device) -> bool:
+    """The shader does not compile in fp16."""
+    return node.dtype() == Type.FLOAT16
+
+
+@hazard("Expand", error=_NO_SHADER, ways=(Way.ON_CPU,))
+def expanded_bytes(node: Site, on: Device) -> Answer | bool:
+    """The shader does not compile for a single byte."""
+    return node.dtype() == Type.UINT8 and all_of(True, *(equals(node, n, 1) for n in node.shape()))
+
+
+@hazard("ScatterND", error="Reduction is not supported", ways=(Way.IN_FP32,))
+def fp16_scatter_reduction(node: Site, on: Device) -> bool:
+    """The kernel cannot combine fp16 numbers."""
+    return node.attribute("reduction", "none") != "none" and node.dtype() == Type.FLOAT16
+
+
+@hazard("DFT", ways=(Way.ON_CPU,))
+def inverse_of_real(node: Site, on: Device) -> Answer | bool:
+    """The inverse transform of a real signal is wrong for some lengths."""
+    return bool(node.attribute("inverse")) and equals(node, node.length(0, -1), 1)
+
+
+@hazard("RotaryEmbedding", ways=(Way.FULL_OPERANDS,))
 def rotary_shared_table(node: Site, on: Device) -> Answer | bool:
     """Without position ids, tables that are shared by the batch give wrong values."""
     if node.has("position_ids"):
@@ -15,13 +89,54 @@ def rotary_shared_table(node: Site, on: Device) -> Answer | bool:
     return all_of(equals(node, rows, 1), differs(node, rows, node.length("X", 0)))
 
 
-@hazard("Conv", error="Conv")
-def conv_rank(node: Site, on: Device) -> bool:
-    """The provider claims grouped 3-D and all 4-D convolutions, and then fails on them."""
-    return len(node.shape("W")) > (4 if node.attribute("group", 1) > 1 else 5)
+@hazard("LSTM", "GRU", error="activation", ways=(Way.STEP_BY_STEP,))
+def recurrent_activation(node: Site, on: Device) -> bool:
+    """The kernel knows no activations but Sigmoid, Tanh and Relu."""
+    return not {"sigmoid", "tanh", "relu"}.issuperset(
+        map(str.lower, node.attribute("activations", ()))
+    )
 
 
-@hazard("MaxPool", error="MaxPool")
-def max_pool_indices(node: Site, on: Device) -> bool:
-    """The provider claims MaxPool with its `Indices` output, and then fails on it."""
-    return node.result("Indices") is not None
+@hazard("LSTM", "GRU", error=_BUFFERS, ways=(Way.BIAS_IN_WEIGHTS, Way.STEP_BY_STEP))
+def recurrent_buffers(node: Site, on: Device) -> bool:
+    """The kernel binds seven tensors and each optional one, and the standard allows only eight."""
+    count = 7 + sum(map(node.has, ("B", "P", "sequence_lens"))) + bool(node.result("Y"))
+    return on.limits.buffers is not None and count > on.limits.buffers
+
+
+@hazard(
+    *("DequantizeLinear", "InstanceNormalization", "TopK"),
+    error="Invalid dispatch group size",
+    rare=True,
+    ways=_AROUND_EMPTY,
+    weakness=EMPTY,
+)
+@hazard(
+    *("ReduceMax", "ReduceMin"),
+    name="empty-extreme",
+    error="null or empty",
+    rare=True,
+    ways=_AROUND_EMPTY,
+    weakness=EMPTY,
+)
+@hazard("ScatterND", name="empty-scatter", error="", rare=True, ways=_AROUND_EMPTY, weakness=EMPTY)
+def empty_input(node: Site, on: Device) -> Answer:
+    """The kernel fails on a tensor without elements."""
+    return shared.is_empty(node, node.shape())
+
+
+@hazard("Softmax", error="", rare=True, ways=_AROUND_EMPTY, weakness=EMPTY)
+def empty_softmax(node: Site, on: Device) -> Answer:
+    """The kernel crashes on rows without elements, and fails on any empty tensor unless the rows
+    lie along the last axis."""
+    shape = node.shape()
+    is_last = shared.softmax_axis(node) == len(shape) - 1
+    return shared.is_empty(node, shape[-1:] if is_last else shape)
+
+
+@hazard("MatMul", error="broadcast", rare=True, ways=(Way.ANOTHER_AXIS,), weakness=EMPTY)
+def empty_times_vector(node: Site, on: Device) -> Answer | bool:
+    """The kernel rejects the product of an empty matrix and a vector."""
+    vector = node.fact(1)
+    is_vector = vector is not None and vector.shape is not None and len(vector.shape) == 1
+    return is_vector and shared.is_empty(node, node.shape()[:-1])

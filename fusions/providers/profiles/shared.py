@@ -1,0 +1,203 @@
+"""Conditions that both WebGPU backends have, since one was ported from the other."""
+
+import math
+
+import numpy as np
+
+from fusions.analysis import dims
+from fusions.analysis.dims import Dim
+from fusions.analysis.fact import Site
+from fusions.analysis.windows import padded_windows, pads_itself, resized_axes, windows
+from fusions.graph import Type, array, operands, producer
+from fusions.providers.hazard import Answer, Device, all_of, any_of, differs, equals, fused
+
+CONVOLUTIONS = ("Conv", fused("FusedConv"))
+POOLS = ("MaxPool", "AveragePool")
+GLOBAL_POOLS = ("GlobalMaxPool", "GlobalAveragePool")
+LAYER_NORMS = ("LayerNormalization", "SimplifiedLayerNormalization", "RMSNormalization")
+SUMMING = ("ReduceMean", "ReduceL2", "ReduceLogSum", "GlobalAveragePool")
+"""Their results are far smaller than the sums that they form."""
+SUMS = ("ReduceSum", "ReduceL1", "ReduceSumSquare")
+MAPPING = ("ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum")
+"""They change each element, besides adding them up."""
+
+_EXACT_TERMS, _LONG_AXIS = 256, 1024
+
+
+def is_empty(node: Site, shape: tuple[Dim, ...]) -> Answer:
+    return any_of(*(equals(node, length, 0) for length in shape))
+
+
+def reduced_axes(node: Site) -> list[int]:
+    rank = len(node.shape())
+    if node.node.op_type in GLOBAL_POOLS:
+        return list(range(2, rank))
+    return node.axes(rank) or ([] if node.attribute("noop_with_empty_axes") else list(range(rank)))
+
+
+def softmax_axis(node: Site) -> int:
+    return node.axis(-1 if node.signature.since >= 13 else 1, len(node.shape()))
+
+
+def _is_plain_conv(node: Site) -> bool:
+    return node.attribute("group", 1) == 1 and len(node.shape("W")) <= 4
+
+
+def is_pointwise(node: Site) -> bool:
+    """Return whether the kernel takes a convolution for a matrix product over the channels."""
+    sizes = [node.fixed("W", axis) for axis in range(2, len(node.shape("W")))]
+    befores = node.attribute("pads", ())[: len(sizes)]
+    return max(*sizes, *node.attribute("strides", [1])) == 1 and not any(befores)
+
+
+def pointwise_end_padding(node: Site, on: Device) -> bool:
+    """A 1x1 convolution ignores padding that is only at the ends."""
+    if not any(node.attribute("pads", ())) or not _is_plain_conv(node):
+        return False
+    return is_pointwise(node)
+
+
+def end_padding_of_small_image(node: Site, on: Device) -> Answer | bool:
+    """On an image the size of its kernel, a convolution ignores padding only at the ends."""
+    if not (pads_itself(node) or any(node.attribute("pads", ()))) or not _is_plain_conv(node):
+        return False
+    is_small = all_of(*(equals(node, each.length, each.size) for each in windows(node)))
+    found = padded_windows(node) if is_small else []
+    matters = any(each.after >= each.stride or each.reach > each.size for each in found)
+    return all_of(is_small, matters and not any(each.before for each in found))
+
+
+def grouped_vectors(node: Site, on: Device) -> bool:
+    """A grouped convolution is wrong where a vector of output channels spans two groups."""
+    groups = node.attribute("group", 1)
+    if groups == 1:
+        return False
+    channels = node.fixed("W", 0)
+    each = channels // groups
+    return bool(each >= 4 and each % math.gcd(channels, 4))
+
+
+def conv_rank(node: Site, on: Device) -> bool:
+    """The provider claims convolutions over four axes, and then fails on them."""
+    return len(node.shape("W")) > 5
+
+
+def grouped_3d(node: Site, on: Device) -> bool:
+    """The kernel for three axes knows no groups."""
+    return len(node.shape("W")) == 5 and node.attribute("group", 1) > 1
+
+
+def one_channel_groups(node: Site, on: Device) -> bool:
+    """A grouped ConvTranspose is wrong where each group reads several channels and writes one."""
+    groups = node.attribute("group", 1)
+    if groups == 1 or node.fixed("W", 1) != 1:
+        return False
+    return node.fixed("W", 0) // groups not in (1, 3)
+
+
+def max_pool_indices(node: Site, on: Device) -> bool:
+    """The provider claims MaxPool with its `Indices` output, and then fails on it."""
+    return node.result("Indices") is not None
+
+
+def column_major(node: Site, on: Device) -> bool:
+    """The kernel rejects `storage_order=1`."""
+    return bool(node.attribute("storage_order"))
+
+
+def antialias(node: Site, on: Device) -> bool:
+    """The kernel rejects `antialias`."""
+    return bool(node.attribute("antialias"))
+
+
+def fp16_cubic(node: Site, on: Device) -> bool:
+    """The shader for cubic resizing does not compile in fp16."""
+    return node.attribute("mode") == "cubic" and node.dtype() == Type.FLOAT16
+
+
+def nearest_ties(node: Site, on: Device) -> Answer | bool:
+    """Shaders divide inexactly. Where a position falls right between two neighbours, or right on
+    one, some adapters pick the other."""
+    coordinates = node.attribute("coordinate_transformation_mode", "half_pixel")
+    if node.attribute("mode", "nearest") != "nearest" or coordinates == "align_corners":
+        return False
+    shift = 0.0 if coordinates == "asymmetric" or node.signature.since < 11 else 0.5
+    is_rounding = node.attribute("nearest_mode", "round").startswith("round")
+    tie = 0.5 if is_rounding and node.signature.since >= 11 else 0.0
+    scales, answers = array(node.operand("scales")), []
+    for at, axis in enumerate(resized_axes(node)):
+        old, new = node.length(0, axis), on.facts[node.node.outputs[0]].shape
+        if scales is not None and scales.size:
+            scale = float(scales[at])
+        elif new is not None and new[axis] == old:
+            continue
+        elif new is not None and isinstance(length := new[axis], int) and isinstance(old, int):
+            scale = length / max(old, 1) or 1
+        else:
+            return Answer.MAYBE
+        if math.frexp(scale)[0] != 0.5 and (shift or not scale.is_integer()):
+            count = int(old * scale) if isinstance(old, int) else _LONG_AXIS
+            places = (np.arange(1, count) + shift) / scale - shift - tie
+            is_tied = bool((abs(places - places.round()) < 1e-4).any())
+            answers.append(all_of(is_tied, isinstance(old, int) or Answer.MAYBE))
+    return any_of(*answers)
+
+
+def fp16_sums(node: Site, on: Device) -> Answer | bool:
+    """The kernel adds in fp16, which overflows although the result is small."""
+    if node.dtype() != Type.FLOAT16:
+        return False
+    return node.node.op_type == "ReduceL2" or differs(node, _terms(node), 1)
+
+
+def fp16_long_sums(node: Site, on: Device) -> bool:
+    """The kernel adds in fp16, so a long sum stops growing."""
+    return node.dtype() == Type.FLOAT16 and not node.sizes.at_most(_terms(node), _EXACT_TERMS)
+
+
+def _terms(node: Site) -> Dim:
+    return dims.product(node.shape()[axis] for axis in reduced_axes(node))
+
+
+def fp16_variance(node: Site, on: Device) -> bool:
+    """A norm that is spelt out in fp16 overflows from a deviation of 256. The CPU computes it in
+    fp32."""
+    total = producer(node.node.inputs[0], "Add")
+    if node.dtype() != Type.FLOAT16:
+        return False
+    terms = operands(total or node.node)
+    means = filter(None, (producer(term, "ReduceMean", "ReduceSum") for term in terms))
+    return any(producer(mean.inputs[0], "Pow", "Mul") for mean in means)
+
+
+def unshifted_exponentials(node: Site, on: Device) -> bool:
+    """The kernel does not subtract the largest element, so it overflows from 89, and from 12 in
+    fp16. It also rounds integers otherwise."""
+    return bool(node.numbers("axes") or reduced_axes(node))
+
+
+def idle_reduction(node: Site, on: Device) -> bool:
+    """Over no axes the kernel copies its input, where it should square it or the like."""
+    return not node.numbers("axes") and not reduced_axes(node)
+
+
+def old_softmax(node: Site, on: Device) -> bool:
+    """Before opset 13 a Softmax spans all axes from `axis` on. The kernel does not follow that."""
+    return node.signature.since < 13 and softmax_axis(node) < len(node.shape()) - 1
+
+
+def broadcast_scale(node: Site, on: Device) -> Answer:
+    """The kernel rejects a scale or a bias that has to be broadcast."""
+    size = dims.product(node.shape()[node.axis(-1, len(node.shape())) :])
+    return any_of(*(differs(node, dims.product(node.shape(i)), size) for i in node.present()[1:]))
+
+
+def many_buffers(node: Site, on: Device) -> bool:
+    """The kernel binds all its tensors at once, and the standard allows only eight."""
+    count = len(node.present()) if node.node.op_type != "Split" else 1
+    return on.limits.buffers is not None and count + len(node.node.outputs) > on.limits.buffers
+
+
+def blocked_vector(node: Site, on: Device) -> bool:
+    """A vector that is quantized in blocks is read as if it had a scale for each element."""
+    return bool(node.attribute("block_size")) and len(node.shape()) == 1

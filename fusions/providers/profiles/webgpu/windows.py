@@ -1,0 +1,63 @@
+"""Hazards of convolution, pooling and resizing."""
+
+from fusions.analysis.fact import Site
+from fusions.graph import operands, producer
+from fusions.providers.hazard import EMPTY, Answer, Catalogue, Device, Way
+from fusions.providers.profiles import shared
+from fusions.providers.profiles.shared import CONVOLUTIONS, GLOBAL_POOLS, POOLS
+
+hazard = Catalogue()
+
+_UPSTREAM = 64
+
+hazard(*CONVOLUTIONS, ways=(Way.SEPARATE_PADDING,))(shared.pointwise_end_padding)
+hazard(*CONVOLUTIONS, rare=True, ways=(Way.SEPARATE_PADDING,))(shared.end_padding_of_small_image)
+hazard(*CONVOLUTIONS, error="grouped", ways=(Way.FEWER_AXES,))(shared.grouped_3d)
+hazard(*CONVOLUTIONS, "ConvTranspose", error="Only Conv", ways=(Way.FEWER_AXES, Way.AS_CONV))(
+    shared.conv_rank
+)
+hazard("ConvTranspose", ways=(Way.AS_CONV,))(shared.one_channel_groups)
+hazard("MaxPool", error="Indices", ways=(Way.ON_CPU,))(shared.max_pool_indices)
+hazard("MaxPool", error="column major", ways=(Way.SPELT_OUT, Way.ON_CPU))(shared.column_major)
+hazard("Resize", error="antialias", ways=(Way.AXIS_BY_AXIS,))(shared.antialias)
+hazard("Resize", error="raw_hash_map", ways=(Way.IN_FP32,))(shared.fp16_cubic)
+hazard("Resize", rare=True, ways=(Way.AXIS_BY_AXIS,))(shared.nearest_ties)
+
+
+@hazard(*CONVOLUTIONS, ways=(Way.MORE_CHANNELS,))
+def channels_by_three(node: Site, on: Device) -> bool:
+    """A convolution is wrong where its input channels are a multiple of 3 but not of 4, unless
+    they are just 3, and its output channels are a multiple of 4."""
+    if node.attribute("group", 1) > 1 or len(node.shape("W")) > 4:
+        return False
+    reads, writes = node.fixed("W", 1), node.fixed("W", 0)
+    faulty = reads > 3 and reads % 3 == 0 and reads % 4 != 0 and writes % 4 == 0
+    return faulty and not shared.is_pointwise(node)
+
+
+@hazard("ConvTranspose", error="Permutation", ways=(Way.SPELT_OUT, Way.CROPPED))
+def output_shape(node: Site, on: Device) -> Answer | bool:
+    """With `output_shape`, the change of layout can leave a model that does not load."""
+    return bool(node.attribute("output_shape")) and Answer.MAYBE
+
+
+@hazard(
+    *(*CONVOLUTIONS, "ConvTranspose", *POOLS, *GLOBAL_POOLS),
+    error="Invalid dispatch group size",
+    rare=True,
+    ways=(Way.PRECOMPUTED, Way.ONE_MORE_ROW),
+    weakness=EMPTY,
+)
+def empty_batch(node: Site, on: Device) -> Answer | bool:
+    """The kernel fails on an empty batch."""
+    batch = node.length(0, 0)
+    if isinstance(batch, int) or "Conv" in node.node.op_type:
+        return shared.is_empty(node, (batch,))
+    # A convolution on the way to a pool has failed on such a batch already.
+    pending = [node.node]
+    for each in pending:
+        for value in operands(each) if len(pending) < _UPSTREAM else ():
+            if producer(value, "Conv") and (on.facts[value].shape or ())[:1] == (batch,):
+                return False
+            pending += filter(None, [value.producer()])
+    return shared.is_empty(node, (batch,))
