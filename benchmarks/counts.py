@@ -50,7 +50,7 @@ def predictions(names):
                 owners = {n.name: n.metadata_props.get(PROVIDER) for n in walk(found.model.graph)}
                 shared, said = owners.keys() & real.owners.keys(), found.report.after
                 yield {
-                    "model": f"{name}, {stage}" + ", int64" * int64,
+                    "model": f"{name}, {stage}{', int64' if int64 else ''}",
                     "compared": len(shared),
                     "wrong": sorted(n for n in shared if owners[n] != real.owners[n]),
                     "predicted": [said.uploads, said.readbacks],

@@ -14,7 +14,7 @@ from fusions.files import gaps
 from fusions.files.slots import tensor_slots
 from fusions.runtime import bench
 from fusions.runtime.child import Child
-from fusions.runtime.feeds import Sizes, make_feed
+from fusions.runtime.feeds import Sizes, caches, make_feed
 from fusions.runtime.runner import Setup
 
 FILLED = {"FLOAT": np.float32, "FLOAT16": np.float16, "UINT8": np.uint8}
@@ -63,7 +63,7 @@ def time(folder):
         feeds = [make_feed(model, Sizes(**sizes)) for sizes in race["sizes"].values()]
         with Child() as child:
             try:
-                outcomes = child(bench.race, entries, feeds, bench.caches(model), race["rounds"])
+                outcomes = child(bench.race, entries, feeds, caches(model), race["rounds"])
             except RunError as error:
                 outcomes = [[error] * len(entries)] * len(feeds)
         for size, timings in zip(race["sizes"], outcomes):

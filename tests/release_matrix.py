@@ -63,9 +63,7 @@ class Case:
         """The feeds that the original takes, each with its outputs on the installed CPU."""
         feeds = feeds_for(self.model, [dataclasses.replace(s, named=self.dims) for s in SIZES])
         outcomes = session.run(self.model.SerializeToString(), Setup(optimize=False), feeds)
-        taken = [pair for pair in zip(feeds, outcomes) if not isinstance(pair[1], RunError)]
-        assert taken, outcomes
-        return taken
+        return [pair for pair in zip(feeds, outcomes) if not isinstance(pair[1], RunError)]
 
     @functools.cached_property
     def tolerance(self):

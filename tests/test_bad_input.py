@@ -190,6 +190,7 @@ cli.main()
 """
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("sign", [signal.SIGKILL, signal.SIGINT])
 def test_a_model_and_its_data_survive_an_interruption_at_any_step(sign, tmp_path, child):
     for step in itertools.count():

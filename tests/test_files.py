@@ -183,6 +183,7 @@ def test_the_protobuf_limit_forces_external_data(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads its peak memory from /proc")
+@pytest.mark.extended
 def test_a_5_gb_model_takes_under_400_mb(tmp_path):
     """The weights are a sparse file, and include projections that are packed and transposed."""
     names = [f"w{layer}{part}" for layer in range(64) for part in "qkv"]

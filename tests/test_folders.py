@@ -17,6 +17,7 @@ import fusions
 from fusions.cli import app
 from fusions.errors import ModelError, WriteError
 from fusions.files.staging import Staging
+from fusions.providers.target import Target
 
 NAMES = ["model.onnx", "old.onnx", "onnx/model.onnx", "onnx/onnx/model.onnx", "v1/old.onnx"]
 X = np.linspace(-1, 1, 32, dtype=np.float32)[None]
@@ -164,7 +165,7 @@ def test_a_linked_subfolder_is_optimized_too(tmp_path):
 def test_a_refusal_leaves_everything_as_it_was(arguments, cause, tmp_path):
     write(tmp_path / "d" / "onnx" / "m.onnx", 0)
     write(tmp_path / "d" / "onnx" / "onnx" / "m.onnx", 1, "w.bin")
-    shutil.copy(fusions.__path__[0] + "/providers/tables/cpu.json", tmp_path / "t.json")
+    (tmp_path / "t.json").write_text(Target.create("cpu").main.whole_table().dumps())
     before = snapshot(tmp_path)
     done = command("optimize", *arguments.split(), cwd=tmp_path)
     assert done.returncode == 2 and cause in done.stderr

@@ -5,13 +5,13 @@ import pytest
 from helpers import command, parse, saved
 
 import fusions
-from fusions.providers import traits
 from fusions.providers.diff import Gap, diff, standard_table
-from fusions.providers.kernels import Kernel, KernelTable, shipped
+from fusions.providers.kernels import Kernel, KernelTable
 from fusions.providers.names import CPU, CUDA, JS, WEBGPU
+from fusions.providers.profiles import PROFILES
 from fusions.providers.table_files import read_table
 from fusions.runtime import trace
-from fusions.runtime.capture import capture
+from fusions.runtime.capture import kernel_table
 from fusions.runtime.runner import Setup
 
 DOCUMENT = """## Operators implemented by CUDAExecutionProvider
@@ -33,23 +33,27 @@ WEB_DOCUMENT = """| Operator | Opset |
 """
 
 
+def shipped(provider):
+    return PROFILES[provider].at(PROFILES[provider].releases[-1]).whole_table()
+
+
 def causes(text, opset=17, ep="webgpu", **options):
     report = fusions.explain(parse(text, opset), ep, **options)
     return {each.op: (each.cause, each.detail) for each in report.before.fallbacks}
 
 
 def test_the_shipped_cpu_table_is_the_runtimes():
-    captured = capture(CPU)
+    captured = kernel_table(CPU)
     if captured.source != shipped(CPU).source:
         pytest.skip(f"the table is from {shipped(CPU).source}")
-    assert captured.dumps() == shipped(CPU).dumps()
+    assert captured.kernels == shipped(CPU).kernels
 
 
 def test_the_shipped_webgpu_table_is_the_runtimes(webgpu):
-    captured = capture(WEBGPU)
+    captured = webgpu(kernel_table, WEBGPU)
     if captured.source != shipped(WEBGPU).source:
         pytest.skip(f"the table is from {shipped(WEBGPU).source}")
-    assert captured.dumps() == shipped(WEBGPU).dumps()
+    assert captured.kernels == shipped(WEBGPU).kernels
 
 
 @pytest.mark.parametrize("int64", [False, True])
@@ -91,7 +95,7 @@ def test_int64_placement_is_the_runtimes(int64, webgpu, tmp_path):
         "Flatten(x)",
         "Identity(x)",
     ]
-    assert {call.split("(")[0].split()[0] for call in calls} >= traits.INT64_OPS
+    assert {call.split("(")[0].split()[0] for call in calls} >= PROFILES[WEBGPU].int64_ops
     body = "\n".join(f"[n{i}] y{i} = {call}" for i, call in enumerate(calls))
     outputs = ", ".join(f"y{i}" for i in range(len(calls)))
     model = parse(f"g (int64[N] x, int64[1] s, int64 k, bool[N] c) => ({outputs}) {{ {body} }}")

@@ -118,7 +118,7 @@ def test_a_users_rule_gets_the_guards():
         (lambda m: m.op.Softsign(m[x]), "webgpu could not run Softsign"),
         (lambda m: m.op.Cast(m[x], to=10), "would be float16"),
         (lambda m: m.op.Unsqueeze(m[x], axes=[0]), "would have shape"),
-        (lambda m: m.ms.BiasAdd(m[x], m[x], m[x]), "browsers fall back"),
+        (lambda m: m.ms.BiasAdd(m[x], m[x], m[x]), "a browser falls back"),
         (lambda m: m.op.Gelu(m[x]), "opset 17 has no Gelu"),
     ],
 )

@@ -137,6 +137,7 @@ def test_values_hold(generate, quick, child, seeds):
     assert compared > quick / 3
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("generate", "quick"), [(near_pattern, 150), (grown, 30)])
 def test_values_hold_on_webgpu(generate, quick, webgpu, seeds):
     compared = sum(check(webgpu, generate(webgpu, seed), seed, WEBGPU) for seed in seeds(quick))

@@ -189,6 +189,12 @@ def static(shape: Iterable[Dim] | None) -> tuple[int, ...] | None:
     return tuple(numbers)
 
 
+def number(dim: Dim | None) -> int:
+    if not isinstance(dim, int):
+        raise Unknowable
+    return dim
+
+
 def evaluate(dim: Dim, lengths: Mapping[Atom, int]) -> int:
     """Compute a dimension, given the length of each unknown axis in it."""
 

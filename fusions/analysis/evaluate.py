@@ -3,16 +3,22 @@
 import functools
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
+from fusions.analysis.operators import COMPARISONS, SELECTIONS
 from fusions.analysis.schemas import signature_of
 from fusions.errors import RunError
-from fusions.graph import Array, constant, operands
+from fusions.graph import FLOATS, Array, constant, operands
 from fusions.installed import onnxruntime
 
 _OLDEST_OPSET = 7
 _SMALL = 4096
+_EXACT = frozenset(
+    {*SELECTIONS, *COMPARISONS, "Concat", "Where", "ConstantOfShape", "Trilu", "Pad"}
+    | {"Add", "Sub", "Mul", "Neg", "Abs", "Not", "And", "Or"}
+)
 
 
 class CannotEvaluate(Exception):
@@ -56,7 +62,7 @@ def _run(model: bytes) -> list[Array]:
     try:
         runtime = onnxruntime()
     except RunError as error:
-        raise CannotEvaluate(str(error), is_general=True) from error
+        return _without_runtime(onnx.ModelProto.FromString(model), str(error))
     options = runtime.SessionOptions()
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
@@ -67,6 +73,22 @@ def _run(model: bytes) -> list[Array]:
     except Exception as error:  # The runtime's errors share no narrower base.
         reason = f"onnxruntime {runtime.__version__} is too old for their opset"
         raise CannotEvaluate(reason, is_general="opset" in str(error).lower()) from error
+
+
+def _without_runtime(model: onnx.ModelProto, lack: str) -> list[Array]:
+    """onnx's own evaluator serves for what every implementation computes alike."""
+    from onnx.reference import ReferenceEvaluator
+
+    floats = all(each.data_type in FLOATS for each in model.graph.initializer)
+    for node in model.graph.node:
+        widens = node.op_type == "Cast" and node.attribute[0].i in FLOATS
+        if not (node.op_type in _EXACT or widens or (floats and node.op_type in ("Div", "Sqrt"))):
+            raise CannotEvaluate(lack, is_general=True)
+    try:
+        with np.errstate(all="ignore"):
+            return list(map(np.asarray, ReferenceEvaluator(model).run(None, {})))
+    except Exception as error:  # Its operators raise whatever numpy does.
+        raise CannotEvaluate(str(error), is_general=False) from error
 
 
 _remembered = functools.lru_cache(maxsize=32)(_run)

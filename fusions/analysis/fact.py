@@ -92,9 +92,7 @@ class Site:
         return shape[normalize(axis, len(shape))]
 
     def fixed(self, which: int | str, axis: int) -> int:
-        if not isinstance(length := self.length(which, axis), int):
-            raise Unknowable
-        return length
+        return dims.number(self.length(which, axis))
 
     def items(self, which: int | str) -> Shape:
         fact = self.fact(which)
@@ -114,6 +112,12 @@ class Site:
         if not isinstance(found, int) or found < 1:
             raise Unknowable
         return found
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        """Kernels disagree on what other numbers than 0 and 1 mean."""
+        if (found := self.attribute(name, default)) not in (0, 1):
+            raise Unknowable
+        return bool(found)
 
     def argument(self, name: str) -> Shape | None:
         """Return a list that is an attribute in some opsets and an input in others, if given."""

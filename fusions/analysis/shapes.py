@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from fusions.analysis import dims
+from fusions.analysis.axes import reduced_axes
 from fusions.analysis.dims import Dim, Shape, Unknowable
 from fusions.analysis.fact import Site, normalize, paired, register
 from fusions.analysis.operators import ATTENTION, BROADCASTS, NORMS, REDUCTIONS, UNARY
@@ -300,12 +301,8 @@ def _pad(site: Site) -> Shape:
 
 @_rule(*REDUCTIONS)
 def _reduce(site: Site) -> Shape:
-    shape = site.shape()
-    axes = site.axes(len(shape))
-    if not axes and site.attribute("noop_with_empty_axes"):
-        return shape
-    axes = axes or list(range(len(shape)))
-    if site.attribute("keepdims", 1):
+    shape, axes = site.shape(), reduced_axes(site)
+    if site.flag("keepdims", default=True):
         return tuple(1 if axis in axes else dim for axis, dim in enumerate(shape))
     return tuple(dim for axis, dim in enumerate(shape) if axis not in axes)
 

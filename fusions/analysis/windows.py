@@ -122,11 +122,11 @@ def _pool(site: Site) -> list[Shape | None]:
     def length(window: Window) -> Dim | None:
         site.sizes.learn(window.length, low=1)
         if pads_itself(site):
-            plain = window.dilation == 1 and not site.attribute("ceil_mode")
+            plain = window.dilation == 1 and not site.flag("ceil_mode")
             return _same_length(site, window) if plain else None
         if not site.sizes.at_most(1 - window.stride, window.travel):
             return None
-        if not site.attribute("ceil_mode"):  # The runtime divides towards zero.
+        if not site.flag("ceil_mode"):  # The runtime divides towards zero.
             return site.sizes.floordiv(site.sizes.maximum(window.travel, 0), window.stride) + 1
         moves = site.sizes.floordiv(window.travel + (window.stride - 1), window.stride)
         # Releases differ on a last window that would start in the padding.

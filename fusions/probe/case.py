@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,19 +26,32 @@ class Case:
     @classmethod
     def parse(cls, text: str) -> "Case":
         line = re.search(r"^# feed: (.*)$", text, re.MULTILINE)
-        return cls(onnx.parser.parse_model(text), json.loads(line[1]) if line else {})
+        truth = "".join(re.findall(r"^# truth: (.*\n)", text, re.MULTILINE))
+        recipes = json.loads(line[1]) if line else {}
+        parse = onnx.parser.parse_model
+        return cls(parse(text), recipes, parse(truth) if truth else None)
 
     @property
     def text(self) -> str:
-        return f"# feed: {json.dumps(self.recipes)}\n{onnx.printer.to_text(self.model)}\n"
+        truth = textwrap.indent(_spelt(self.truth), "# truth: ") if self.truth else ""
+        return f"# feed: {json.dumps(self.recipes)}\n{_spelt(self.model)}{truth}"
 
-    def feed(self) -> Feed:
+    def feed(self, seed: int = 0) -> Feed:
         types = {each.name: each.type.tensor_type.elem_type for each in self.model.graph.input}
-        generator = np.random.default_rng(0)
+        generator = np.random.default_rng(seed)
         return {
             name: content_of(recipe, onnx.helper.tensor_dtype_to_np_dtype(types[name]), generator)
             for name, recipe in self.recipes.items()
         }
+
+
+def _spelt(model: onnx.ModelProto) -> str:
+    """Put the model's header on one line."""
+    header, _, graph = onnx.printer.to_text(model).partition("\n>\n")
+    for tensor in (each for each in model.graph.initializer if f" {each.name} = ..." in graph):
+        packed = ",".join(map(str, tensor.int32_data))  # onnx reads 4-bit types, but prints none.
+        graph = graph.replace(f" {tensor.name} = ...", f" {tensor.name} = {{{packed}}}")
+    return f"<{' '.join(header[1:].split())}>\n{re.sub(r' +$', '', graph, flags=re.MULTILINE)}\n"
 
 
 def content_of(recipe: Recipe, dtype: np.dtype, generator: np.random.Generator) -> np.ndarray:

@@ -37,10 +37,10 @@ class Generator:
         covered = {found[0].op for found in self._kernels.values()}
         if strays := set(only) - covered:
             raise unknown("operator", min(strays), covered)
-        self._kinds = [k for k, found in self._kernels.items() if not only or found[0].op in only]
+        self.kinds = [k for k, found in self._kernels.items() if not only or found[0].op in only]
 
     def kind(self, seed: str) -> str:
-        return self._kinds[Dice(f"kind {seed}").weighted([VARIETY[each] for each in self._kinds])]
+        return self.kinds[Dice(f"kind {seed}").weighted([VARIETY[each] for each in self.kinds])]
 
     def case(self, kind: str, dice: Dice) -> Case:
         opset, kernels = dice.among(self._versions(self._kernels[kind]).items())

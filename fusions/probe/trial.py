@@ -129,8 +129,8 @@ def _is_noise(want: np.ndarray, got: np.ndarray) -> bool:
     """Return whether all differences are mere roundings of the largest element."""
     if want.dtype.kind != "f" or not want.size:
         return False
-    gap = np.abs(want.astype(np.float64) - got).max()
-    return bool(gap <= np.finfo(want.dtype).eps * 2 * np.abs(want).max())
+    most = np.abs(want[np.isfinite(want)]).max(initial=0)
+    return np.allclose(want, got, 0, 2 * np.finfo(want.dtype).eps * most, equal_nan=True)
 
 
 def _nudged(content: np.ndarray, generator: np.random.Generator) -> np.ndarray:

@@ -204,6 +204,10 @@ def answer(verdict: Answer | bool) -> Answer:
     return Answer.YES if verdict else Answer.NO
 
 
+def has_elements(site: Site, violation: str, *lengths: Dim) -> list[Bound]:
+    return [Bound(1 - site.sizes.minimum(dims.product(lengths), 1), 0, violation)]
+
+
 def fits_binding(site: Site, on: Device, what: str, *lengths: Dim) -> list[Bound]:
     """Bound a tensor that has the type of the node's first input."""
     if on.limits.binding_bytes is None:

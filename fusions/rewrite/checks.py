@@ -6,7 +6,6 @@ shapes and at inputs, in types that keep them on the CPU.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -39,6 +38,8 @@ MODERATE = 2**30
 """The magnitude up to which an integer input passes its check."""
 
 _STOP = f"{CHECK}: "
+_ON_GPUS = "on a GPU "
+"""Begins the checks that spare the CPU: those for empty tensors, and all in a result for it."""
 _BY_NAME = "differ in length; --ignore-dim-names lifts that"
 _CACHE_SLOTS, _BIAS_SLOT, _SCORES_SLOT = (6, 7), 5, 3
 
@@ -74,15 +75,19 @@ def drop_passed(workspace: Workspace) -> None:
         dims.static(workspace.facts[v].shape) is not None for v in workspace.model.graph.inputs
     )
     for node in workspace.nodes() if fixed else ():
-        if label(node).startswith(_STOP) and (
-            _BY_NAME in label(node) or workspace.facts[node.inputs[1]].items == (0,)
-        ):
+        if label(node).startswith(_STOP) and _passes(workspace, node):
             pending: list[ir.Node | None] = [node]
             while pending:
                 each = pending.pop()
                 if each and workspace.is_alive(each) and not any(map(is_used, each.outputs)):
                     pending += (value.producer() for value in workspace.remove(each))
     workspace.sweep_up()
+
+
+def _passes(workspace: Workspace, stop: ir.Node) -> bool:
+    if _ON_GPUS in label(stop):
+        return workspace.facts[stop.inputs[0]].shape == (1,)
+    return _BY_NAME in label(stop) or workspace.facts[stop.inputs[1]].items == (0,)
 
 
 def _builder(workspace: Workspace, before: ir.Node) -> Match:
@@ -126,6 +131,8 @@ def _bounds(workspace: Workspace) -> Iterator[tuple[ir.Node, Bound]]:
         excused = workspace.journal.excused.get(node, ())
         for finding in (f for f in workspace.exposure.of(node) if f.hazard.kind not in excused):
             for bound in finding.bounds:
+                if workspace.opset >= 10 and not (workspace.target.is_device and bound.most):
+                    bound = bound._replace(violation=_ON_GPUS + bound.violation)
                 factor = math.gcd(*dims.terms(bound.size).values())
                 least = dims.from_terms({m: c // factor for m, c in dims.terms(bound.size).items()})
                 bound = Bound(least, bound.most // factor, bound.violation)
@@ -166,16 +173,31 @@ def _check_bound(workspace: Workspace, root: ir.Node, bound: Bound) -> None:
     m = _builder(workspace, root)
     dtype = host_type(m)
     try:
-        excess = m.op.Div(size(m, bound.size, dtype), bound.most + 1)
+        excess = _excess(m, bound, dtype)
     except (Refusal, Unknowable) as error:
         raise CheckError(f"the size of {label(root)!r} cannot be checked: {error}") from error
-    _finish(workspace, m, _stop_unless_zero(m, excess), bound.violation)
+    stop = _stop_gpus_unless_zero if bound.violation.startswith(_ON_GPUS) else _stop_unless_zero
+    _finish(workspace, m, stop(m, excess), bound.violation)
+
+
+def _excess(m: Match, bound: Bound, dtype: Type) -> ir.Value:
+    """Return a number that is 0 unless the bound is broken."""
+    count = dims.as_atom(1 - bound.size)
+    if count is not None and count.op == "min" and 1 in count.args:
+        return m.op.Div(1, size(m, sum(count.args), dtype))  # That is 1 / (n + 1).
+    return m.op.Div(size(m, bound.size, dtype), bound.most + 1)
 
 
 def _stop_unless_zero(m: Match, numbers: ir.Value) -> ir.Value:
     """An index over 0 is out of range for a table of one element. Gather reports that as an error,
     where other operators throw, which loses the name in browsers and leaves the session locked."""
     return m.op.Gather(np.zeros(1, host_type(m).numpy()), m.cast(numbers, Type.INT64))
+
+
+def _stop_gpus_unless_zero(m: Match, number: ir.Value) -> ir.Value:
+    """The CPU has no limit. It alone finds the greatest of no numbers."""
+    start = m.op.Unsqueeze(m.cast(number, Type.INT64), axes=[0])
+    return m.op.ReduceMax(m.op.Slice(np.zeros(1, np.float32), start, [1]))
 
 
 def _check_moderate(workspace: Workspace, value: ir.Value) -> None:
@@ -226,10 +248,9 @@ def _check_same_lengths(
     dtype = host_type(m)
     read = [by_name[name] for name in dict.fromkeys(name for group in groups for name, _ in group)]
     axes: list[Axis] = [(v.name or "", axis) for v in read for axis in range(len(m.shape(v)))]
-    columns: dict[tuple[Axis, Axis], list[int]] = defaultdict(lambda: [0] * len(axes))
-    for pair in (pair for group in groups for pair in zip(group, [*group[1:], group[0]])):
-        columns[pair][axes.index(pair[0])], columns[pair][axes.index(pair[1])] = 1, -1
+    own = [axes.index(axis) for group in groups for axis in group]
+    following = [axes.index(axis) for group in groups for axis in (*group[1:], group[0])]
     shapes = [m.cast(shape_of(m, value), dtype) for value in read]
     lengths = m.op.Concat(*shapes, axis=0) if len(shapes) > 1 else shapes[0]
-    differences = m.op.MatMul(lengths, np.array(list(columns.values())).T.astype(dtype.numpy()))
+    differences = m.op.Sub(m.op.Gather(lengths, own), m.op.Gather(lengths, following))
     _finish(workspace, m, _stop_unless_zero(m, differences), violation)

@@ -202,6 +202,9 @@ class Match(Builder):
             found.update(journal.excused.get(node, ()))
             if node not in journal.unproven:
                 found.update(each.hazard.kind for each in self.hazards(node))
+        if self.repaired:  # These count once the node no longer stops the run.
+            limits = self._workspace.exposure.anywhere(self.root)
+            found.update(each.hazard.kind for each in limits if each.bounds)
         return found - {each.hazard.kind for each in self.repaired}
 
     def position(self, node: ir.Node) -> Position:

@@ -50,9 +50,12 @@ def _is_lesser_evil(finding: Finding) -> bool:
 
 
 def is_checkable(m: Match, finding: Finding) -> bool:
-    """A check must not stop ordinary inputs, nor a run on the CPU for the sake of a GPU."""
-    wanted = m.target.is_device or finding.profile in m.target.required
-    return bool(finding.bounds) and m.can_check and wanted and not is_ordinary(m, finding)
+    """A check must not stop ordinary inputs, unless it does so only where nothing has to run."""
+    if not (finding.bounds and m.can_check):
+        return False
+    if m.target.is_device:
+        return not is_ordinary(m, finding)
+    return finding.answer is Answer.MAYBE and m.opset >= 10  # Such a check needs a Slice.
 
 
 def is_ordinary(m: Match, finding: Finding) -> bool:

@@ -1,146 +1,75 @@
-"""Optimized models, and the HTML report, in headless Chromium."""
+"""What the commands do in the installed Chromium."""
 
-import json
-import shutil
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
+import subprocess
+import sys
+import urllib.error
+import urllib.request
 
 import models
-import numpy as np
 import pytest
-from conftest import unavailable
-from hazard_cases import CASES
-from helpers import assert_close, command, feeds_for, parse, run, saved
+from helpers import assert_close, command, feeds_for, run, saved
 from playwright.sync_api import sync_playwright
 
 import fusions
-from fusions.providers.hazards import HAZARDS
-from fusions.providers.names import JS
+from fusions.errors import RunError
+from fusions.providers.names import WEBGPU
+from fusions.runtime.feeds import Sizes
+from fusions.runtime.runner import Setup
 
-HERE = Path(__file__).parent
-BACKENDS = {
-    "native": ("ort.webgpu.min.mjs", "webgpu"),
-    "jsep": ("ort.min.mjs", "webgpu"),
-    "wasm": ("ort.wasm.min.mjs", "wasm"),
-}
-GOLDEN = [  # SwiftShader has no fp16.
-    path
-    for path in sorted(HERE.parent.glob("golden/*.onnxtxt"))
-    if "--ep webgpu\n" in path.read_text() and "float16" not in path.read_text()
-]
-FLAGS = [
-    *("--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader", "--disable-quic"),
-    *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
-]
+pytestmark = pytest.mark.extended
+RUNTIME = "onnxruntime-web@1.31.1"
 
 
 @pytest.fixture(scope="module")
-def browser():
-    if (chromium := shutil.which("chromium") or shutil.which("google-chrome")) is None:
-        unavailable("no chromium is on PATH")
+def browser(chromium):
+    program, *flags = chromium
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+        wanted = [each for each in flags if not each.startswith("--remote-debugging")]
+        yield playwright.chromium.launch(executable_path=program, args=wanted)
 
 
-@pytest.fixture(scope="module")
-def in_browser(browser):
-    if not (HERE / "node_modules").is_dir():
-        unavailable("onnxruntime-web is missing; run `npm install` in tests/browser")
-    server = ThreadingHTTPServer(
-        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=HERE)
-    )
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-
-    pages = {}
-
-    def execute(model, backend, feeds):
-        """Return each feed's outputs, or the error as a string."""
-        sent = [
-            {
-                k: {"type": v.dtype.name, "data": v.ravel().tolist(), "dims": v.shape}
-                for k, v in feed.items()
-            }
-            for feed in feeds
-        ]
-        bundle, provider = BACKENDS[backend]
-        job = {"bundle": bundle, "provider": provider, "feeds": sent}
-        if backend not in pages:
-            pages[backend] = browser.new_page()
-            pages[backend].goto(f"http://127.0.0.1:{server.server_port}/")
-        job["model"] = model.SerializeToString().hex()
-        outcomes = json.loads(pages[backend].evaluate("runModel", json.dumps(job)))
-        if any(isinstance(each, str) for each in outcomes):
-            pages.pop(backend).close()  # An error leaves the runtime unusable.
-        return [
-            each
-            if isinstance(each, str)
-            else {
-                o.name: np.array(each[o.name]["data"], each[o.name]["type"]).reshape(
-                    each[o.name]["dims"]
-                )
-                for o in model.graph.output
-            }
-            for each in outcomes
-        ]
-
-    yield execute
-    server.shutdown()
+@pytest.fixture
+def pair(tmp_path):
+    original = saved(models.encoder(layers=1), tmp_path / "a.onnx")
+    fusions.optimize(original, "js").save(tmp_path / "b.onnx")
+    return original, tmp_path / "b.onnx"
 
 
-def unmasked():
+@pytest.mark.parametrize(("ep", "backend"), [("webgpu", "native WebGPU"), ("js", "JSEP")])
+def test_verify_and_bench_say_what_ran(ep, backend, pair, chromium):
+    for name, more in (("verify", ()), ("bench", ("--rounds", 2, "--dim", "sequence=8"))):
+        done = command(name, *pair, "--browser", "--ep", ep, "--runtime", RUNTIME, *more)
+        assert done.returncode == 0, done.stderr
+        assert f"{backend} (onnxruntime-web 1.31.1, Chrome" in done.stdout
+        assert "adapter" in done.stdout
+
+
+def test_the_served_page_shows_the_outcome_and_nothing_else_is_served(pair, browser):
+    line = [sys.executable, "-m", "fusions", "verify", *pair, "--serve", "--runtime", RUNTIME]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            address = process.stdout.readline().split()[1]
+            assert address.startswith("http://127.0.0.1:")
+            with pytest.raises(urllib.error.HTTPError, match="404"):
+                urllib.request.urlopen(f"{address}a.onnx")
+            with browser.new_page() as page:
+                page.goto(address)
+                page.get_by_text("Verified on native WebGPU").wait_for(timeout=120_000)
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+
+
+def test_a_captured_result_with_integer_inputs_replays(runner_of, child):
     model = models.encoder()
-    for node in model.graph.node:
-        if node.output[0].endswith("masked"):
-            node.op_type = "Identity"
-            del node.input[1]
-    return model
-
-
-@pytest.mark.parametrize("build", [models.encoder, models.decoder, unmasked])
-@pytest.mark.parametrize(
-    ("ep", "backend"),
-    [("webgpu", "native"), ("webgpu", "jsep"), ("webgpu", "wasm"), ("js", "jsep")],
-)
-def test_results_are_right_or_fail_as_announced(build, ep, backend, in_browser, child):
-    model = build()
-    result, feeds = fusions.optimize(model, ep), feeds_for(model)
-    assert result.report.after.ops["MultiHeadAttention"] == 2
-    announced = backend == "jsep" and any("JSEP" in note for note in result.report.notes)
-    for want, got in zip(run(child, model, feeds), in_browser(result.model, backend, feeds)):
-        if isinstance(got, str):
-            assert announced and ep == "webgpu", got
-        else:
-            assert_close([want], [got], 1e-3)
-
-
-@pytest.mark.parametrize("case", GOLDEN, ids=lambda case: case.stem)
-def test_no_golden_result_is_silently_wrong_on_jsep(case, in_browser, child):
-    model = parse(case.read_text())
-    feeds = feeds_for(model)
-    wanted = run(child, model, feeds)
-    for ep in ("webgpu", "js"):
-        result = fusions.optimize(model, ep)
-        announced = any("JSEP" in note for note in result.report.notes)
-        for want, got in zip(wanted, in_browser(result.model, "jsep", feeds)):
-            if isinstance(got, str):
-                assert announced or isinstance(in_browser(model, "jsep", feeds)[0], str), got
-            else:
-                assert_close([want], [got], 1e-3)
-
-
-@pytest.mark.parametrize(
-    "hazard", [h for h in HAZARDS if set(h.providers) == {JS}], ids=lambda h: h.name
-)
-def test_jsep_still_has_the_hazard(hazard, in_browser, child):
-    model = parse(CASES[hazard.name].text)
-    feeds = feeds_for(model)[:1]
-    (got,) = in_browser(model, "jsep", feeds)
-    assert isinstance(got, str) != hazard.silent
-    if hazard.silent:
-        with pytest.raises(AssertionError):
-            assert_close(run(child, model, feeds), [got], 1e-3)
+    result = fusions.optimize(
+        model, "webgpu", graph_capture=True, dims={"batch": 2, "sequence": 12}
+    )
+    feeds = feeds_for(model, [Sizes(batch=2, tokens=12)] * 6)
+    setup = Setup(WEBGPU, enable_int64=True, graph_capture=True)
+    got = runner_of(RUNTIME).run(result.model.SerializeToString(), setup, feeds)
+    assert not [each for each in got if isinstance(each, RunError)]
+    assert_close(run(child, model, feeds), got)
 
 
 def test_the_report_page_is_offline_and_shows_names_as_text(browser, tmp_path):

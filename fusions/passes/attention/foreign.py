@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from fusions.analysis import dims
-from fusions.analysis.dims import Dim
+from fusions.analysis.dims import Dim, Unknowable
 from fusions.analysis.fact import Site
 from fusions.graph import Type, is_used
 from fusions.passes.attention.heads import split_heads
@@ -22,7 +22,7 @@ def packed(m: Match) -> Replacement:
     plain = not (node.has("past") or node.result("present") or node.attribute("do_rotary"))
     m.require(plain, "it has a past, or applies rotary embedding")
     third = dims.divide(node.length("weights", 1), 3)
-    widths = node.attribute("qkv_hidden_sizes") or [m.fixed(third, "width")] * 3
+    widths = node.attribute("qkv_hidden_sizes") or [dims.number(third)] * 3
     projected = m.op.MatMul(m.input(0), m.input(1))
     if (bias := node.operand("bias")) is not None:
         projected = m.op.Add(projected, bias)
@@ -53,8 +53,8 @@ def multi_head(m: Match) -> Replacement:
 
 def _biased(m: Match, given: list[ir.Value], bias: ir.Value) -> list[ir.Value]:
     """Keys and values that come with their heads split have their bias already."""
-    width = m.fixed(m.shape(given[0], rank=3)[2], "width")
-    ends = [0, width, 2 * width, m.fixed(m.shape(bias, rank=1)[0], "width")]
+    width = dims.number(m.shape(given[0], rank=3)[2])
+    ends = [0, width, 2 * width, dims.number(m.shape(bias, rank=1)[0])]
     return [
         value
         if len(m.shape(value)) == 4
@@ -86,7 +86,7 @@ def _restated(
     bias = None
     for term in filter(None, terms):
         bias = term if bias is None else m.op.Add(bias, term)
-    scale = node.attribute("scale") or m.fixed(width, "head size") ** -0.5
+    scale = node.attribute("scale") or dims.number(width) ** -0.5
     heads = node.count("num_heads")
     attended, *presents = Attention(query, key, value, heads, scale, bias, past=past).build(m)
     return dict(zip(m.root.outputs, (attended, *(presents or (key, value)))))
@@ -99,7 +99,8 @@ def _visible(m: Match, mask: ir.Value, batch: Dim, keys: Dim) -> ir.Value:
         positions = m.op.Range(0, size(m, keys, Type.INT32), 1)
         visible = m.op.Less(positions, m.op.Unsqueeze(mask, axes=[1]))
     else:
-        m.require(len(shape) in (2, 3), "its mask has an unusual shape")
+        if len(shape) not in (2, 3):
+            raise Unknowable
         visible = m.op.Greater(mask, 0)
     first, *rows, last = m.shape(visible)
     return reshape(m, visible, (first, 1, *(rows or [1]), last))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from fusions.analysis import dims
 from fusions.analysis.dims import Dim
 from fusions.analysis.fact import Site
 from fusions.analysis.masks import Mask
@@ -91,7 +92,7 @@ class Attention:
         return m.emit("Attention", *inputs, domain=OWN_DOMAIN, outputs=count, **parts)
 
     def groups(self, m: Match) -> int:
-        return m.fixed(m.shape(self.key)[1], "number of heads")
+        return dims.number(m.shape(self.key)[1])
 
     def keys(self, m: Match) -> Dim:
         return m.shape(self.key)[2] + (m.shape(self.past[0])[2] if self.past else 0)

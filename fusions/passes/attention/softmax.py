@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from fusions.analysis.axes import softmax_axis
 from fusions.analysis.dims import Dim
 from fusions.graph import Type
 from fusions.rewrite import Match
@@ -11,8 +12,7 @@ from fusions.rewrite.lengths import size
 
 def require_last_axis(m: Match, softmax: ir.Node) -> None:
     rank = len(m.shape(softmax.inputs[0]))
-    axis = m.site(softmax).axis(-1 if m.opset >= 13 else 1, rank)
-    m.require(axis == rank - 1, "the Softmax is not over the last axis")
+    m.require(softmax_axis(m.site(softmax)) == rank - 1, "the Softmax is not over the last axis")
 
 
 def lowest(dtype: Type) -> float:

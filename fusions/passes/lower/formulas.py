@@ -6,6 +6,7 @@ from functools import partial, reduce
 import numpy as np
 import onnx_ir as ir
 
+from fusions.analysis.axes import softmax_axis
 from fusions.analysis.fact import register
 from fusions.graph import FLOATS, Type, attribute
 from fusions.rewrite import Match
@@ -119,7 +120,7 @@ def _round(m: Match, x: ir.Value) -> ir.Value:
 @_in_fp32
 def _log_softmax(m: Match, x: ir.Value) -> ir.Value:
     rank, modern = len(m.shape(x)), m.opset >= 13
-    axis = m.site().axis(-1 if modern else 1, rank)
+    axis = softmax_axis(m.site())
     axes = [axis] if modern else list(range(axis, rank))
     shifted = m.op.Sub(x, m.op.ReduceMax(x, axes=axes))
     total = m.op.ReduceSum(m.op.Exp(shifted), axes=axes)

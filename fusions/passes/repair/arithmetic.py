@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
+from fusions.analysis.axes import reduced_axes
 from fusions.analysis.fact import Site
 from fusions.graph import Type, attributes, is_used
 from fusions.passes.repair.pieces import Outputs, first
-from fusions.providers.profiles.shared import reduced_axes
 from fusions.rewrite import Match
 
 _ACTIVATION_PARAMETERS = {"LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta")}
@@ -63,12 +63,13 @@ def bias_split_gelu(m: Match, node: Site) -> Outputs:
 
 
 def unfused_skip_norm(m: Match, node: Site) -> Outputs:
-    if any(map(is_used, node.node.outputs[1:3])):
-        return None
     total: ir.Value = m.op.Add(first(node), node.value("skip"))
     if (bias := node.operand("bias")) is not None:
         total = m.op.Add(total, bias)
     affine, epsilon = (node.value("gamma"), node.operand("beta")), node.attribute("epsilon", 1e-12)
     op = node.node.op_type.removeprefix("Skip")
-    (normalized,) = m.emit(op, total, *affine, axis=-1, epsilon=epsilon)
-    return [normalized, total, total, total]
+    if not any(map(is_used, node.node.outputs[1:3])):
+        return [*m.emit(op, total, *affine, axis=-1, epsilon=epsilon), total, total, total]
+    if op != "LayerNormalization":
+        return None
+    return [*m.emit(op, total, *affine, axis=-1, epsilon=epsilon, outputs=3), total]

@@ -64,7 +64,7 @@ def wider_values(m: Match, node: Site) -> Outputs:
     if len(m.shape(key)) == 4:
         key, value = join_heads(m, key), join_heads(m, value)
     (batch, keys, width), heads = m.shape(value), node.count("num_heads")
-    size, queries = m.fixed(dims.divide(width, heads), "head size"), node.length("query", 1)
+    size, queries = dims.number(dims.divide(width, heads)), node.length("query", 1)
     padded = m.op.Pad(reshape(m, value, (batch, keys, heads, size)), pads=[0] * 7 + [_PADDING])
     padded = reshape(m, padded, (batch, keys, heads * (size + _PADDING)))
     wide = m.copy(node.node, key=key, value=padded, outputs=1)

@@ -119,7 +119,7 @@ def transposed_as_conv(m: Match, node: Site) -> Outputs:
         kernel = m.op.Gather(kernel, np.arange(each.size)[::-1].copy(), axis=axis)
         ends[axis] = each.reach - 1 - each.before, each.reach - each.after + extra - each.stride
     reads, writes, *sizes = m.shape(kernel)
-    reads = m.fixed(reads, "number of channels") // groups
+    reads = dims.number(reads) // groups
     kernel = reshape(m, kernel, (groups, reads, writes, dims.product(sizes)))
     kernel = reshape(m, transpose(m, kernel, (0, 2, 1, 3)), (groups * writes, reads, *sizes))
     moves = movement([each._replace(stride=1, before=0, after=0) for each in found])

@@ -68,12 +68,12 @@ def _grouped(m: Match, value: ir.Value, groups: int) -> ir.Value:
     """[batch, heads, rows, columns] -> [batch, groups, heads of a group, rows, columns]"""
     batch, heads, *matrix = m.shape(value, rank=4)
     groups = 1 if heads == 1 else groups
-    return reshape(m, value, (batch, groups, m.fixed(heads, "number of heads") // groups, *matrix))
+    return reshape(m, value, (batch, groups, dims.number(heads) // groups, *matrix))
 
 
 def _head_size(m: Match, node: Site) -> int:
     parts = node.count("num_heads") + (0 if node.has("key") else 2 * node.count("kv_num_heads"))
-    return m.fixed(dims.divide(node.length("query", 2), parts), "head size")
+    return dims.number(dims.divide(node.length("query", 2), parts))
 
 
 def _turned(m: Match, node: Site) -> Sequence[ir.Value]:

@@ -71,7 +71,7 @@ class _Mender:
 
     def restated(self, node: ir.Node, findings: Sequence[Finding], steps: int) -> list[ir.Value]:
         m = self.m
-        refusal = refusal_for(m, min(findings, key=lambda each: len(each.hazard.ways)))
+        refusal = plain = refusal_for(m, min(findings, key=lambda each: len(each.hazard.ways)))
         offered = {way for each in findings for way in each.hazard.ways}.difference(self.without)
         hopeful = steps and all(each.hazard.ways for each in findings)
         for build in (builder(way, node.op_type) for way in Way if hopeful and way in offered):
@@ -84,7 +84,8 @@ class _Mender:
                     self._vouch(node, results)
                     return self.mended(results, [n for n in needed if n not in earlier], steps - 1)
             except Refusal as reason:
-                refusal = reason if isinstance(reason, Choice) or node is m.root else refusal
+                is_news = isinstance(reason, Choice) or (node is m.root and refusal is plain)
+                refusal = reason if is_news else refusal
             except Unknowable:
                 continue
         raise refusal

@@ -69,7 +69,7 @@ def gathered_pad(m: Match, node: Site) -> Outputs:
             indices = np.arange(m.fixed(m.shape(result)[axis], "padded length"))
             taken = np.pad(indices, (max(before, 0), max(after, 0)), mode)
             result = m.op.Gather(result, taken, axis=axis)
-    return result
+    return m.alias(result)
 
 
 def split_with_sizes(m: Match, node: Site) -> Outputs:
@@ -77,7 +77,7 @@ def split_with_sizes(m: Match, node: Site) -> Outputs:
 
 
 def _as_argument(m: Match, lengths: list[Dim]) -> ir.Value | list[int]:
-    return sizes(m, lengths) if m.opset >= 13 else [m.fixed(each, "length") for each in lengths]
+    return sizes(m, lengths) if m.opset >= 13 else [dims.number(each) for each in lengths]
 
 
 def _lengths(m: Match, node: Site) -> list[Dim]:

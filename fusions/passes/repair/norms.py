@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from fusions.analysis import dims
 from fusions.analysis.fact import Site
 from fusions.graph import is_used
 from fusions.rewrite import Match
 
 
 def zero_beta(m: Match, node: Site) -> Sequence[ir.Value]:
-    width = m.fixed(node.length("gamma", 0), "width")
+    width = dims.number(node.length("gamma", 0))
     return m.copy_all(node.node, beta=np.zeros(width, node.dtype("gamma").numpy()))
 
 

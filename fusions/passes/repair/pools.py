@@ -4,13 +4,14 @@ import numpy as np
 import onnx_ir as ir
 
 from fusions.analysis import dims
+from fusions.analysis.dims import Unknowable
 from fusions.analysis.evaluate import CannotEvaluate, evaluate
 from fusions.analysis.fact import Site
 from fusions.analysis.windows import Window, padded_windows, resized_axes
 from fusions.graph import Array, Type, array, attributes, initializer, is_used
 from fusions.passes.repair.convolutions import movement
 from fusions.passes.repair.pieces import Outputs, padded
-from fusions.rewrite import Match, Refusal
+from fusions.rewrite import Match
 from fusions.rewrite.reshaping import expand, transpose
 
 _LARGEST_TABLE = 1 << 22
@@ -22,7 +23,7 @@ def row_major(m: Match, node: Site) -> Outputs:
 
 def _overhangs(m: Match, node: Site, found: list[Window]) -> list[int]:
     """Return how far the last window reaches past the padding under `ceil_mode`."""
-    if not node.attribute("ceil_mode"):
+    if not node.flag("ceil_mode"):
         return [0] * len(found)
     lengths = dims.static(m.shape(node.node.outputs[0])[2:])
     travels = dims.static(each.travel for each in found)
@@ -42,7 +43,7 @@ def floor_mode(m: Match, node: Site) -> Outputs:
     if node.node.op_type == "MaxPool" and any(each.after >= each.size for each in wider):
         image = padded(m, image, _ends(wider), -np.inf)
         wider = [each._replace(before=0, after=0) for each in wider]
-    elif node.attribute("count_include_pad") and wider != found:
+    elif node.flag("count_include_pad") and wider != found:
         image, settings["count_include_pad"] = padded(m, image, _ends(found)), 0
         wider = [w._replace(before=0, after=w.after - old.after) for w, old in zip(wider, found)]
     if any(each.after >= each.size for each in wider):
@@ -63,7 +64,7 @@ def average_as_conv(m: Match, node: Site) -> Outputs:
     share, channels = kernel / kernel.size, node.fixed(0, 1)
     sums = m.op.Conv(node.value("X"), share.repeat(channels, 0), group=channels, **movement(wider))
     lengths = [each.length for each in found]
-    if node.attribute("count_include_pad"):
+    if node.flag("count_include_pad"):
         lengths = [each.length + each.before + each.after for each in found]
         wider = [w._replace(before=0, after=w.after - old.after) for w, old in zip(wider, found)]
     ones = expand(m, m.constant(np.ones((), dtype)), (1, 1, *lengths))
@@ -86,7 +87,8 @@ def every_scale(m: Match, node: Site) -> Outputs:
 def axis_by_axis(m: Match, node: Site) -> Outputs:
     """Resizing is linear and treats each axis by itself, so resizing an identity gives a table."""
     result, is_nearest = node.value("X"), node.attribute("mode", "nearest") == "nearest"
-    m.require(is_nearest or node.dtype().is_floating_point(), "it blends integers")
+    if not (is_nearest or node.dtype().is_floating_point()):
+        return None
     inside = None
     for axis, table in _tables(m, node):
         covered = np.abs(table).sum(0) > 0
@@ -108,27 +110,28 @@ def axis_by_axis(m: Match, node: Site) -> Outputs:
 
 def _tables(m: Match, node: Site) -> list[tuple[int, Array]]:
     """Return a matrix of old by new positions for each axis that changes."""
-    axes, fixed = resized_axes(node), "its sizes are not fixed"
-    roi, scales = (array(node.operand(name)) for name in ("roi", "scales"))
-    sizes = None if scales is not None and scales.size else m.need(node.argument("sizes"), fixed)
-    is_cropping = node.attribute("coordinate_transformation_mode") == "tf_crop_and_resize"
-    regions = m.need(roi, fixed).reshape(2, -1).T.tolist() if is_cropping else [[0, 1]] * len(axes)
+    axes, scales = resized_axes(node), array(node.operand("scales"))
+    factors = [] if scales is None else scales.tolist()
+    sizes = () if factors else node.items("sizes")
+    regions = [(0, 1)] * len(axes)
+    if node.attribute("coordinate_transformation_mode") == "tf_crop_and_resize":
+        regions = list(zip(*m.weight(node.operand("roi")).numpy().reshape(2, -1).tolist()))
     policy = node.attribute("keep_aspect_ratio_policy", "stretch")
     found = []
     for index, (axis, (start, end)) in enumerate(zip(axes, regions)):
         length = node.length(0, axis)
-        keeps = sizes[index] == length if sizes else m.need(scales, fixed)[index] == 1
+        keeps = sizes[index] == length if sizes else factors[index] == 1
         if keeps and (start, end) == (0, 1) and policy == "stretch":
             continue
         count = m.fixed(length, "size of the image")
         arguments: dict[str, Array] = {"X": np.eye(count, dtype=np.float32)}
         arguments["roi"] = np.array([0, start, 1, end], np.float32)
-        if sizes is None:
-            arguments["scales"] = np.array([1, m.need(scales, fixed)[index]], np.float32)
+        if not sizes:
+            arguments["scales"] = np.array([1, factors[index]], np.float32)
         elif policy == "stretch":
-            arguments["sizes"] = np.array([count, m.fixed(sizes[index], "new size")])
+            arguments["sizes"] = np.array([count, dims.number(sizes[index])])
         else:
-            ratios = [m.fixed(n, "new size") / node.fixed(0, at) for at, n in zip(axes, sizes)]
+            ratios = [dims.number(n) / node.fixed(0, at) for at, n in zip(axes, sizes)]
             scale = np.float32(min(ratios) if policy == "not_larger" else max(ratios))
             m.require(count * scale % 1 == 0, "it rounds a size to keep the aspect ratio")
             arguments["scales"] = np.array([1, scale], np.float32)
@@ -152,4 +155,5 @@ def _resized(m: Match, node: Site, arguments: dict[str, Array]) -> Array:
     try:
         return evaluate([small], m.facts.model)[0]
     except CannotEvaluate as reason:
-        raise Refusal(f"its table cannot be computed: {reason}") from reason
+        m.note(f"A Resize was not repaired: {reason}.")
+        raise Unknowable from reason

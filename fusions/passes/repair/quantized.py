@@ -69,7 +69,8 @@ def as_bytes(m: Match, node: Site) -> Outputs:
         return np.asarray(nibbles[..., ::2] | nibbles[..., 1::2] << 4)
 
     table = m.weight(node.value("data"))
-    m.require(table.nbytes <= weights.WHOLE_BYTES // 8, "its table is too large to repack")
+    if table.nbytes > weights.WHOLE_BYTES:
+        return None
     given = node.operand("zero_points")
     zeros = m.weight(given).numpy() if given else np.zeros(dims.static(node.shape("scales")) or ())
     return m.copy(node.node, packed(table.numpy()), zero_points=packed(zeros))
@@ -81,7 +82,7 @@ def more_columns(m: Match, node: Site) -> Outputs:
 
     def by_column(name: str) -> ir.Value:
         value = node.value(name)
-        each = m.fixed(dims.product(m.shape(value)), "size") // columns
+        each = dims.number(dims.product(m.shape(value))) // columns
         rows = value if name == "B" else reshape(m, value, (columns, each))
         wide = padded(m, rows, {0: (0, extra)})
         return wide if name == "B" else reshape(m, wide, ((columns + extra) * each,))
@@ -109,6 +110,7 @@ def smaller_blocks(m: Match, node: Site) -> Outputs:
         shape = columns, -(-count * bits // 8)
         given = m.weight(node.value("zero_points"))
         zeros = weights.whole(("blocks", each, count), repeated, given, shape=shape)
-        m.need(zeros, "its zero points are too large")
+        if zeros is None:
+            return None
     kept = cropped(m, codes, {1: (0, blocks * each - count)})
     return m.copy(node.node, B=kept, scales=scales, zero_points=zeros, block_size=_BLOCK)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from fusions.analysis import dims
 from fusions.analysis.fact import Site
 from fusions.graph import Type
 from fusions.passes.repair.pieces import Outputs, cropped, padded
@@ -39,7 +40,7 @@ def _with_steady_unit(m: Match, node: Site) -> Outputs:
     if node.attribute("clip") or node.attribute("activations"):
         return None
     (ways, _, hidden), dtype = node.shape("R", 3), node.dtype().numpy()
-    hidden = m.fixed(hidden, "number of units")
+    hidden = dims.number(hidden)
     shut = np.zeros((3, hidden + 1, hidden + 1), dtype)
     shut[0, hidden, hidden] = _SATURATING
 

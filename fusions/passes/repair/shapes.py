@@ -6,13 +6,13 @@ import numpy as np
 import onnx_ir as ir
 
 from fusions.analysis import dims
+from fusions.analysis.axes import reduced_axes, softmax_axis
 from fusions.analysis.dims import Shape
 from fusions.analysis.evaluate import CannotEvaluate, evaluate
 from fusions.analysis.fact import Site
 from fusions.analysis.operators import REDUCTIONS
 from fusions.graph import constant, operands
 from fusions.passes.repair.pieces import Outputs, cropped, first, padded
-from fusions.providers.profiles.shared import reduced_axes, softmax_axis
 from fusions.rewrite import Match
 from fusions.rewrite.lengths import shape_of
 from fusions.rewrite.reshaping import expand, reshape

@@ -35,7 +35,8 @@ def _scalar_bounds(m: Match) -> Replacement:
     """The runtime takes a vector of one for a scalar, unless it can tell when it loads."""
     if all(m.fact(value).shape != (1,) for value in m.root.inputs):
         return None
-    return m.op.Range(*(reshaping.reshape(m, value, ()) for value in operands(m.root)))
+    bounds = (reshaping.reshape(m, value, ()) for value in operands(m.root))
+    return m.vouch(m.op.Range(*bounds), m.shape(m.output))
 
 
 @shape_simplification.rule(any_op("Reshape", where=_has_computed_target))

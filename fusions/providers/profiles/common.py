@@ -19,6 +19,7 @@ from fusions.providers.hazard import (
     differs,
     equals,
     fused,
+    has_elements,
 )
 from fusions.providers.profile import Costs
 
@@ -128,5 +129,5 @@ def is_smooth(node: Site) -> bool:
 
 def no_queries(node: Site, on: Device) -> list[Bound]:
     """The kernel fails on an empty batch, and on no tokens."""
-    count = node.sizes.minimum(node.length(0, 0) * node.length(0, 1), 1)
-    return [Bound(1 - count, 0, "an attention has no tokens; --skip AttentionFusion lifts that")]
+    violation = "an attention has no tokens; --skip AttentionFusion lifts that"
+    return has_elements(node, violation, node.length(0, 0), node.length(0, 1))

@@ -11,7 +11,7 @@ hazard = Catalogue()
 
 hazard(MHA, error="Packed")(common.packed_qkv)
 hazard(MHA, error="same shape", ways=(Way.JOINED_HEADS,))(common.unequal_split_heads)
-hazard(MHA, ways=(Way.RESTATED,))(common.past_without_present)
+hazard(MHA)(common.past_without_present)
 hazard(MHA, PACKED_ATTENTION, error="attention_bias", ways=(Way.BIAS_ROWS,))(
     common.bias_without_rows
 )

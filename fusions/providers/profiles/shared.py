@@ -1,10 +1,12 @@
 """Conditions that both WebGPU backends have, since one was ported from the other."""
 
 import math
+import re
 
 import numpy as np
 
 from fusions.analysis import dims
+from fusions.analysis.axes import reduced_axes, softmax_axis
 from fusions.analysis.dims import Dim
 from fusions.analysis.fact import Site
 from fusions.analysis.windows import padded_windows, pads_itself, resized_axes, windows
@@ -15,7 +17,7 @@ CONVOLUTIONS = ("Conv", fused("FusedConv"))
 POOLS = ("MaxPool", "AveragePool")
 GLOBAL_POOLS = ("GlobalMaxPool", "GlobalAveragePool")
 LAYER_NORMS = ("LayerNormalization", "SimplifiedLayerNormalization", "RMSNormalization")
-SUMMING = ("ReduceMean", "ReduceL2", "ReduceLogSum", "GlobalAveragePool")
+SUMMING = ("ReduceMean", "ReduceL2", "ReduceLogSum", "AveragePool", "GlobalAveragePool")
 """Their results are far smaller than the sums that they form."""
 SUMS = ("ReduceSum", "ReduceL1", "ReduceSumSquare")
 MAPPING = ("ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum")
@@ -26,17 +28,6 @@ _EXACT_TERMS, _LONG_AXIS = 256, 1024
 
 def is_empty(node: Site, shape: tuple[Dim, ...]) -> Answer:
     return any_of(*(equals(node, length, 0) for length in shape))
-
-
-def reduced_axes(node: Site) -> list[int]:
-    rank = len(node.shape())
-    if node.node.op_type in GLOBAL_POOLS:
-        return list(range(2, rank))
-    return node.axes(rank) or ([] if node.attribute("noop_with_empty_axes") else list(range(rank)))
-
-
-def softmax_axis(node: Site) -> int:
-    return node.axis(-1 if node.signature.since >= 13 else 1, len(node.shape()))
 
 
 def _is_plain_conv(node: Site) -> bool:
@@ -156,6 +147,8 @@ def fp16_long_sums(node: Site, on: Device) -> bool:
 
 
 def _terms(node: Site) -> Dim:
+    if window := node.attribute("kernel_shape"):
+        return dims.product(window)
     return dims.product(node.shape()[axis] for axis in reduced_axes(node))
 
 
@@ -201,3 +194,13 @@ def many_buffers(node: Site, on: Device) -> bool:
 def blocked_vector(node: Site, on: Device) -> bool:
     """A vector that is quantized in blocks is read as if it had a scale for each element."""
     return bool(node.attribute("block_size")) and len(node.shape()) == 1
+
+
+def rough_transform(node: Site, on: Device) -> Answer:
+    """The kernel takes the sine of large angles, which some adapters compute only roughly."""
+    return Answer.MAYBE
+
+
+def inner_ellipsis(node: Site, on: Device) -> bool:
+    """The kernel is wrong for an ellipsis that comes after a named axis."""
+    return re.search(r"\w *\.", node.attribute("equation")) is not None

@@ -7,7 +7,6 @@ from fusions.analysis.dims import Unknowable
 from fusions.analysis.fact import Site
 from fusions.graph import Type
 from fusions.providers.hazard import (
-    EMPTY,
     FP16_STATISTICS,
     Answer,
     Bound,
@@ -33,12 +32,12 @@ from fusions.providers.profiles.common import (
 hazard = Catalogue()
 
 hazard(MHA, error="ask", ways=(Way.RESTATED,))(common.key_padding_mask)
-hazard(MHA, error="not implemented", ways=(Way.RESTATED,))(common.packed_qkv)
-hazard(MHA, ways=(Way.RESTATED,))(common.past_without_present)
+hazard(MHA, error="not implemented")(common.packed_qkv)
+hazard(MHA)(common.past_without_present)
 hazard(MHA, PACKED_ATTENTION, error="attention_bias", ways=(Way.BIAS_ROWS, Way.RESTATED))(
     common.bias_without_rows
 )
-hazard(MHA, error="empty", rare=True, ways=(Way.PRECOMPUTED,), weakness=EMPTY)(common.no_queries)
+hazard(MHA, error="empty", rare=True, ways=(Way.PRECOMPUTED,))(common.no_queries)
 hazard(*SKIP_NORMS, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(common.fp16_skip_epsilon)
 hazard(SKIP_LAYER_NORM, rare=True, weakness=FP16_STATISTICS)(common.fp16_skip_centring)
 
@@ -94,7 +93,7 @@ def many_skip_rows(node: Site, on: Device) -> list[Bound]:
 
 @hazard(SKIP_RMS_NORM, ways=(Way.FORMULA,))
 def skip_rms_bias(node: Site, on: Device) -> bool:
-    """The kernel ignores the bias."""
+    """The kernel takes the bias for a beta, which it does not use."""
     return node.has("bias")
 
 

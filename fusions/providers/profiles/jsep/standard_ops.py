@@ -1,6 +1,7 @@
 """Hazards of standard operators, other than those that slide a window."""
 
 from fusions.analysis import dims
+from fusions.analysis.axes import softmax_axis
 from fusions.analysis.fact import Site
 from fusions.analysis.operators import REDUCTIONS
 from fusions.graph import Type
@@ -28,7 +29,9 @@ hazard("Softmax", ways=(Way.FLATTENED,))(shared.old_softmax)
 hazard(*shared.LAYER_NORMS, error="must match", rare=True, ways=(Way.FULL_OPERANDS,))(
     shared.broadcast_scale
 )
-hazard("Split", "Concat", "Einsum", ways=(Way.IN_STAGES, Way.ON_CPU))(shared.many_buffers)
+hazard("Split", "Concat", "Einsum", error="", ways=(Way.IN_STAGES, Way.ON_CPU))(shared.many_buffers)
+hazard("DFT", costly=True, ways=(Way.ON_CPU,))(shared.rough_transform)
+hazard("Einsum", ways=(Way.ON_CPU,))(shared.inner_ellipsis)
 hazard("DequantizeLinear", ways=(Way.ANOTHER_AXIS,))(shared.blocked_vector)
 
 
@@ -145,12 +148,6 @@ def implied_output(node: Site, on: Device) -> bool:
     return not output and bool(once if arrow else once != sorted(once))
 
 
-@hazard("DFT", costly=True, ways=(Way.ON_CPU,))
-def rough_transform(node: Site, on: Device) -> Answer:
-    """The kernel takes the sine of large angles, which some adapters compute only roughly."""
-    return Answer.MAYBE
-
-
 @hazard("DequantizeLinear", costly=True, ways=(Way.FORMULA,))
 def unsigned_zero_point(node: Site, on: Device) -> bool:
     """The kernel subtracts an unsigned zero point without a sign."""
@@ -173,7 +170,7 @@ def blocks_on_negative_axis(node: Site, on: Device) -> bool:
 
 
 @hazard(
-    *(*REDUCTIONS, "Gemm", "GatherND", "InstanceNormalization", "Pad", "Softmax"),
+    *(*REDUCTIONS, "Gemm", "GatherND", "InstanceNormalization", "Pad"),
     error="failed",
     rare=True,
     costly=True,
@@ -183,6 +180,12 @@ def blocks_on_negative_axis(node: Site, on: Device) -> bool:
 def empty_input(node: Site, on: Device) -> Answer:
     """The kernel fails on a tensor without elements."""
     return shared.is_empty(node, node.shape())
+
+
+@hazard("Softmax", error="failed", rare=True, costly=True, ways=_AROUND_EMPTY, weakness=EMPTY)
+def empty_softmax(node: Site, on: Device) -> Answer | bool:
+    """The kernel fails on an empty tensor, unless the rows lie along the last axis."""
+    return softmax_axis(node) < len(node.shape()) - 1 and shared.is_empty(node, node.shape())
 
 
 @hazard("LayerNormalization", error="zero-sized", ways=(Way.SPELT_OUT,))

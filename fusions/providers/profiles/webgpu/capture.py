@@ -9,14 +9,14 @@ from fusions.providers.profiles.webgpu.fused_ops import has_odd_heads, result_wi
 hazard = Catalogue()
 
 
-@hazard(MHA, error="capture")
+@hazard(MHA)
 def qk_output_under_capture(node: Site, on: Device) -> bool:
-    """The `qk` output, which avoids the flash kernel, fails under graph capture; name an adapter
+    """The `qk` output, which avoids the flash kernel, is wrong under graph capture; name an adapter
     on which the flash kernel is right."""
     return on.graph_capture and node.result("qk") is not None
 
 
-@hazard(MHA, error="capture")
+@hazard(MHA)
 def odd_heads_under_capture(node: Site, on: Device) -> Answer | bool:
     """Under graph capture, all heads must have one size, which is a multiple of 4."""
     return on.graph_capture and any_of(

@@ -35,15 +35,13 @@ _AROUND_FLASH: tuple[Way, ...] = (Way.CPU_ONLY, Way.SCORES_OUTPUT, Way.WIDER_VAL
 _AROUND_FLASH += (Way.RESTATED, Way.FORMULA)
 
 hazard(MHA, error="key_padding_mask", ways=(Way.RESTATED,))(common.key_padding_mask)
-hazard(MHA, error="Packed", ways=(Way.RESTATED,))(common.packed_qkv)
+hazard(MHA, error="Packed")(common.packed_qkv)
 hazard(MHA, error="same shape", ways=(Way.JOINED_HEADS,))(common.unequal_split_heads)
-hazard(MHA, ways=(Way.RESTATED,))(common.past_without_present)
+hazard(MHA)(common.past_without_present)
 hazard(MHA, PACKED_ATTENTION, error="attention_bias", ways=(Way.BIAS_ROWS, Way.RESTATED))(
     common.bias_without_rows
 )
-hazard(MHA, GQA, error="dispatch", rare=True, ways=(Way.PRECOMPUTED,), weakness=EMPTY)(
-    common.no_queries
-)
+hazard(MHA, GQA, error="dispatch", rare=True, ways=(Way.PRECOMPUTED,))(common.no_queries)
 hazard(*SKIP_NORMS, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(common.fp16_skip_epsilon)
 hazard(SKIP_LAYER_NORM, rare=True, weakness=FP16_STATISTICS)(common.fp16_skip_centring)
 
@@ -191,7 +189,7 @@ def skip_without_rows(node: Site, on: Device) -> Answer:
     return all_of(equals(node, rows, 1), differs(node, rows, node.length("input", -2)))
 
 
-@hazard(*SKIP_NORMS, error="Missing")
+@hazard(*SKIP_NORMS, error="OrtValue", ways=(Way.FORMULA,))
 def skip_statistics(node: Site, on: Device) -> bool:
     """The kernel cannot give the mean and the inverse deviation."""
     return bool(node.result("mean") or node.result("inv_std_var"))

@@ -1,11 +1,13 @@
 """Hazards of standard operators, other than those that slide a window."""
 
+from fusions.analysis.axes import softmax_axis
 from fusions.analysis.fact import Site, paired
 from fusions.graph import Type
 from fusions.providers.hazard import (
     EMPTY,
     FP16_STATISTICS,
     Answer,
+    Bound,
     Catalogue,
     Device,
     Way,
@@ -14,6 +16,7 @@ from fusions.providers.hazard import (
     differs,
     equals,
     exceeds,
+    has_elements,
 )
 from fusions.providers.profiles import shared
 
@@ -31,6 +34,8 @@ hazard(*shared.LAYER_NORMS, error="must match", rare=True, ways=(Way.FULL_OPERAN
     shared.broadcast_scale
 )
 hazard("Split", "Einsum", error=_BUFFERS, ways=(Way.IN_STAGES, Way.ON_CPU))(shared.many_buffers)
+hazard("DFT", rare=True, costly=True)(shared.rough_transform)
+hazard("Einsum", ways=(Way.ON_CPU,))(shared.inner_ellipsis)
 hazard("DequantizeLinear", until="1.31", ways=(Way.ANOTHER_AXIS,))(shared.blocked_vector)
 
 
@@ -66,18 +71,6 @@ def fp16_threshold(node: Site, on: Device) -> bool:
 def expanded_bytes(node: Site, on: Device) -> Answer | bool:
     """The shader does not compile for a single byte."""
     return node.dtype() == Type.UINT8 and all_of(True, *(equals(node, n, 1) for n in node.shape()))
-
-
-@hazard("ScatterND", error="Reduction is not supported", ways=(Way.IN_FP32,))
-def fp16_scatter_reduction(node: Site, on: Device) -> bool:
-    """The kernel cannot combine fp16 numbers."""
-    return node.attribute("reduction", "none") != "none" and node.dtype() == Type.FLOAT16
-
-
-@hazard("DFT", ways=(Way.ON_CPU,))
-def inverse_of_real(node: Site, on: Device) -> Answer | bool:
-    """The inverse transform of a real signal is wrong for some lengths."""
-    return bool(node.attribute("inverse")) and equals(node, node.length(0, -1), 1)
 
 
 @hazard("RotaryEmbedding", ways=(Way.FULL_OPERANDS,))
@@ -126,12 +119,13 @@ def empty_input(node: Site, on: Device) -> Answer:
 
 
 @hazard("Softmax", error="", rare=True, ways=_AROUND_EMPTY, weakness=EMPTY)
-def empty_softmax(node: Site, on: Device) -> Answer:
+def empty_softmax(node: Site, on: Device) -> list[Bound]:
     """The kernel crashes on rows without elements, and fails on any empty tensor unless the rows
     lie along the last axis."""
     shape = node.shape()
-    is_last = shared.softmax_axis(node) == len(shape) - 1
-    return shared.is_empty(node, shape[-1:] if is_last else shape)
+    is_last = softmax_axis(node) == len(shape) - 1
+    violation = "a Softmax has no elements; --level 1 lifts that"
+    return has_elements(node, violation, *(shape[-1:] if is_last else shape))
 
 
 @hazard("MatMul", error="broadcast", rare=True, ways=(Way.ANOTHER_AXIS,), weakness=EMPTY)

@@ -35,6 +35,13 @@ def channels_by_three(node: Site, on: Device) -> bool:
     return faulty and not shared.is_pointwise(node)
 
 
+@hazard("Resize", error="raw_hash_map", ways=(Way.AXIS_BY_AXIS,))
+def old_resize_rank(node: Site, on: Device) -> bool:
+    """In opset 10, the shader for the nearest neighbour does not compile for five axes."""
+    is_nearest = node.attribute("mode", "nearest") == "nearest"
+    return is_nearest and node.signature.since < 11 and len(node.shape()) > 4
+
+
 @hazard("ConvTranspose", error="Permutation", ways=(Way.SPELT_OUT, Way.CROPPED))
 def output_shape(node: Site, on: Device) -> Answer | bool:
     """With `output_shape`, the change of layout can leave a model that does not load."""
