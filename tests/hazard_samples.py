@@ -1,5 +1,6 @@
 """For each hazard, `faults/` holds a small model that has it."""
 
+import re
 from typing import NamedTuple
 
 from helpers import ROOT
@@ -10,7 +11,7 @@ from fusions.errors import RunError
 from fusions.probe.case import Case
 from fusions.providers import history, names
 from fusions.providers.exposure import Exposure
-from fusions.providers.hazard import Hazard, Way
+from fusions.providers.hazard import Answer, Hazard
 from fusions.providers.placement import Placement
 from fusions.providers.profiles import PROFILES
 from fusions.providers.releases import PYTHON, WEB, Release
@@ -46,8 +47,11 @@ class Sample(NamedTuple):
     @property
     def is_repaired(self):
         """Whether `optimize` is to take the hazard out of the sample."""
-        is_planned = set(self.hazard.ways) - {Way.CPU_ONLY}
-        return bool(is_planned) and self.provider != names.CPU
+        (found,) = {
+            each.answer for each in self._findings(self.case.model) if each.hazard is self.hazard
+        }
+        is_likely = found is Answer.YES or not self.hazard.rare
+        return is_likely and bool(self.hazard.ways) and self.provider != names.CPU
 
     def last_release(self, package=None):
         """Return the newest release that has the hazard, of one package or of any."""
@@ -61,11 +65,14 @@ class Sample(NamedTuple):
         return f"{package}@{self.last_release()}"
 
     def hazards_in(self, model, release=None):
+        return [each.hazard for each in self._findings(model, release)]
+
+    def _findings(self, model, release=None):
         profile = PROFILES[self.provider].at(release or self.last_release())
         target = Target(profile, [profile], graph_capture=self.needs_capture)
         loaded = interop.to_ir(model)
         exposure = Exposure(Placement(target, Facts(loaded)))
-        return [each.hazard for node in loaded.graph for each in exposure.of(node)]
+        return [each for node in loaded.graph for each in exposure.of(node)]
 
     def outcome(self, runner, model=None, provider=None):
         """Return None if the provider is right, a `RunError` if it stops, or what is wrong."""
@@ -85,8 +92,8 @@ class Sample(NamedTuple):
 
     def is_specific(self, outcome):
         if self.hazard.silent:
-            return isinstance(outcome, str)
-        return isinstance(outcome, RunError) and self.hazard.error in str(outcome)
+            return isinstance(outcome, str) or "the runtime ignored an error" in str(outcome)
+        return isinstance(outcome, RunError) and bool(re.search(self.hazard.error, str(outcome)))
 
 
 SAMPLES = [

@@ -32,6 +32,10 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", chosen, ids=str, scope="module")
 
 
+def is_silent(outcome):
+    return isinstance(outcome, str) or "the runtime ignored an error" in str(outcome)
+
+
 def can_run(model, backend):
     """Chromium's software adapter has no fp16."""
     is_half = any(each.type.tensor_type.elem_type == 10 for each in model.graph.input)
@@ -63,7 +67,7 @@ def test_hazards(backend, runner_of):
         if str(backend) == "onnxruntime@1.32-webgpu" or not can_run(model, backend):
             continue
         outcome = sample.outcome(runner)
-        if not sample.hazards_in(model, backend.release) and isinstance(outcome, str):
+        if not sample.hazards_in(model, backend.release) and is_silent(outcome):
             faults.append(f"{sample} is wrong here too: {outcome}")
         is_due = backend.release == sample.last_release(backend.package)
         if is_due and not (sample.is_specific(outcome) or sample.needs_other_adapter):

@@ -124,7 +124,7 @@ class Hazard:
     effect: str
     applies: Condition
     error: str | None = None
-    """Part of the message with which the kernel stops. None if it gives wrong values."""
+    """A pattern in the message with which the kernel stops. None if it gives wrong values."""
     releases: Span = dataclasses.field(default_factory=Span)
     ways: tuple[Way, ...] = ()
     rare: bool = False

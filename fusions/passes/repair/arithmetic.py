@@ -25,10 +25,6 @@ def log_sum_exp(m: Match, node: Site) -> Outputs:
     return result if node.attribute("keepdims", 1) else m.op.Squeeze(result, axes=axes)
 
 
-def never_idle(m: Match, node: Site) -> Outputs:
-    return m.copy(node.node, noop_with_empty_axes=None)
-
-
 def fast_gelu(m: Match, node: Site) -> Outputs:
     return m.ms.FastGelu(first(node))
 
@@ -63,13 +59,11 @@ def bias_split_gelu(m: Match, node: Site) -> Outputs:
 
 
 def unfused_skip_norm(m: Match, node: Site) -> Outputs:
+    if any(map(is_used, node.node.outputs[1:3])):
+        return None
     total: ir.Value = m.op.Add(first(node), node.value("skip"))
     if (bias := node.operand("bias")) is not None:
         total = m.op.Add(total, bias)
     affine, epsilon = (node.value("gamma"), node.operand("beta")), node.attribute("epsilon", 1e-12)
     op = node.node.op_type.removeprefix("Skip")
-    if not any(map(is_used, node.node.outputs[1:3])):
-        return [*m.emit(op, total, *affine, axis=-1, epsilon=epsilon), total, total, total]
-    if op != "LayerNormalization":
-        return None
-    return [*m.emit(op, total, *affine, axis=-1, epsilon=epsilon, outputs=3), total]
+    return [*m.emit(op, total, *affine, axis=-1, epsilon=epsilon), total, total, total]

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from fusions.analysis.fact import Site
-from fusions.analysis.operators import REDUCTIONS
 from fusions.passes.repair import (
     arithmetic,
     attention,
@@ -46,7 +45,6 @@ _BUILDERS: dict[Way, Build | dict[str, Build]] = {
         "LayerNormalization": norms.with_mean,
         "MaxPool": pools.row_major,
         "Pad": movement.padded_everywhere,
-        **dict.fromkeys(REDUCTIONS, arithmetic.never_idle),
         "Resize": pools.every_scale,
         "Slice": movement.ordered_slice,
         "Split": movement.split_with_sizes,

@@ -58,16 +58,6 @@ def end_padding_of_small_image(node: Site, on: Device) -> Answer | bool:
     return all_of(is_small, matters and not any(each.before for each in found))
 
 
-def grouped_vectors(node: Site, on: Device) -> bool:
-    """A grouped convolution is wrong where a vector of output channels spans two groups."""
-    groups = node.attribute("group", 1)
-    if groups == 1:
-        return False
-    channels = node.fixed("W", 0)
-    each = channels // groups
-    return bool(each >= 4 and each % math.gcd(channels, 4))
-
-
 def conv_rank(node: Site, on: Device) -> bool:
     """The provider claims convolutions over four axes, and then fails on them."""
     return len(node.shape("W")) > 5
@@ -76,14 +66,6 @@ def conv_rank(node: Site, on: Device) -> bool:
 def grouped_3d(node: Site, on: Device) -> bool:
     """The kernel for three axes knows no groups."""
     return len(node.shape("W")) == 5 and node.attribute("group", 1) > 1
-
-
-def one_channel_groups(node: Site, on: Device) -> bool:
-    """A grouped ConvTranspose is wrong where each group reads several channels and writes one."""
-    groups = node.attribute("group", 1)
-    if groups == 1 or node.fixed("W", 1) != 1:
-        return False
-    return node.fixed("W", 0) // groups not in (1, 3)
 
 
 def max_pool_indices(node: Site, on: Device) -> bool:
@@ -194,11 +176,6 @@ def many_buffers(node: Site, on: Device) -> bool:
 def blocked_vector(node: Site, on: Device) -> bool:
     """A vector that is quantized in blocks is read as if it had a scale for each element."""
     return bool(node.attribute("block_size")) and len(node.shape()) == 1
-
-
-def rough_transform(node: Site, on: Device) -> Answer:
-    """The kernel takes the sine of large angles, which some adapters compute only roughly."""
-    return Answer.MAYBE
 
 
 def inner_ellipsis(node: Site, on: Device) -> bool:

@@ -87,7 +87,7 @@ function bind(session, like, resident = []) {
       if (!resident.includes(name)) read.push([name, await contentOf(tensor)]);
       else if (!session.capture) tensor.dispose();
     }
-    if (deviceError) throw Error(deviceError);
+    if (deviceError) throw Error(`the runtime ignored an error of the device: ${deviceError}`);
     return read;
   };
 }

@@ -163,7 +163,7 @@ def partial_block(node: Site, on: Device) -> bool:
     return node.count("K") % node.count("block_size") != 0
 
 
-@hazard(_N_BITS, until="1.24", error="")
+@hazard(_N_BITS, until="1.24", error="with code|supported")
 def two_bits(node: Site, on: Device) -> bool:
     """The kernel takes no 2-bit weights."""
     return node.count("bits", 4) == 2

@@ -1,4 +1,7 @@
-"""Hazards of standard operators, other than those that slide a window."""
+"""Hazards of standard operators, other than those that slide a window.
+
+Where a shader does not compile, this backend only logs that, and gives zeros.
+"""
 
 from fusions.analysis import dims
 from fusions.analysis.axes import softmax_axis
@@ -17,7 +20,6 @@ from fusions.providers.hazard import (
 from fusions.providers.profiles import shared
 
 hazard = Catalogue()
-_NO_SHADER = "CreateShaderModule"
 _AROUND_EMPTY = (Way.PRECOMPUTED, Way.ONE_MORE_ROW)
 
 hazard(*shared.SUMMING, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(shared.fp16_sums)
@@ -29,8 +31,7 @@ hazard("Softmax", ways=(Way.FLATTENED,))(shared.old_softmax)
 hazard(*shared.LAYER_NORMS, error="must match", rare=True, ways=(Way.FULL_OPERANDS,))(
     shared.broadcast_scale
 )
-hazard("Split", "Concat", "Einsum", error="", ways=(Way.IN_STAGES, Way.ON_CPU))(shared.many_buffers)
-hazard("DFT", costly=True, ways=(Way.ON_CPU,))(shared.rough_transform)
+hazard("Split", "Concat", "Einsum", ways=(Way.IN_STAGES, Way.ON_CPU))(shared.many_buffers)
 hazard("Einsum", ways=(Way.ON_CPU,))(shared.inner_ellipsis)
 hazard("DequantizeLinear", ways=(Way.ANOTHER_AXIS,))(shared.blocked_vector)
 
@@ -80,7 +81,7 @@ def negative_pads(node: Site, on: Device) -> bool:
     return any(each < 0 for each in node.attribute("pads", ()))
 
 
-@hazard("Pad", error=_NO_SHADER, ways=(Way.GATHERED,))
+@hazard("Pad", ways=(Way.GATHERED,))
 def wrap_mode(node: Site, on: Device) -> bool:
     """The shader for the mode `wrap` does not compile."""
     return bool(node.attribute("mode") == "wrap")
@@ -90,12 +91,6 @@ def wrap_mode(node: Site, on: Device) -> bool:
 def padded_axes(node: Site, on: Device) -> bool:
     """The kernel misreads `axes`."""
     return node.has("axes")
-
-
-@hazard(*REDUCTIONS, ways=(Way.SPELT_OUT,))
-def idle_despite_axes(node: Site, on: Device) -> bool:
-    """Under `noop_with_empty_axes` the kernel may do nothing although it is given axes."""
-    return bool(node.attribute("noop_with_empty_axes") and node.numbers("axes"))
 
 
 @hazard("Gelu", ways=(Way.FORMULA,), weakness=APPROXIMATION)
@@ -110,31 +105,31 @@ def scattered_slices(node: Site, on: Device) -> Answer:
     return Answer.MAYBE
 
 
-@hazard("ArgMax", "ArgMin", error=_NO_SHADER, ways=(Way.ANOTHER_AXIS,))
+@hazard("ArgMax", "ArgMin", ways=(Way.ANOTHER_AXIS,))
 def place_in_vector(node: Site, on: Device) -> bool:
     """The shader does not compile for a vector."""
     return len(node.shape()) == 1
 
 
-@hazard("MatMul", error="[MatMul]", rare=True, ways=(Way.ANOTHER_AXIS,))
+@hazard("MatMul", error="MatMul", rare=True, ways=(Way.ANOTHER_AXIS,))
 def vector_operand(node: Site, on: Device) -> bool:
     """The kernel rejects a vector for an operand."""
     return any(fact and fact.shape and len(fact.shape) == 1 for fact in node.facts)
 
 
-@hazard("CumSum", error=_NO_SHADER, ways=(Way.ON_CPU,), costly=True)
+@hazard("CumSum", ways=(Way.ON_CPU,), costly=True)
 def reverse_sum(node: Site, on: Device) -> bool:
     """The shader for `reverse` does not compile."""
     return bool(node.attribute("reverse"))
 
 
-@hazard("Pow", error=_NO_SHADER, ways=(Way.ONE_TYPE, Way.ON_CPU))
+@hazard("Pow", ways=(Way.ONE_TYPE, Way.ON_CPU))
 def mixed_power(node: Site, on: Device) -> bool:
     """The shader does not compile unless the base and the exponent have one type."""
     return node.dtype(0) != node.dtype(1)
 
 
-@hazard("GatherElements", "GatherND", "ScatterND", error="", costly=True, ways=(Way.ON_CPU,))
+@hazard("GatherElements", "GatherND", "ScatterND", costly=True, ways=(Way.ON_CPU,))
 def gather_rank(node: Site, on: Device) -> bool:
     """The shader does not compile for more than four axes."""
     return len(node.shape()) > 4

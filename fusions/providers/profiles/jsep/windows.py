@@ -1,5 +1,7 @@
 """Hazards of convolution, pooling and resizing."""
 
+import math
+
 import numpy as np
 
 from fusions.analysis.dims import Unknowable
@@ -14,14 +16,12 @@ hazard = Catalogue()
 
 hazard(*CONVOLUTIONS, ways=(Way.SEPARATE_PADDING,))(shared.pointwise_end_padding)
 hazard(*CONVOLUTIONS, rare=True, ways=(Way.SEPARATE_PADDING,))(shared.end_padding_of_small_image)
-hazard(*CONVOLUTIONS, ways=(Way.WIDER_GROUPS,))(shared.grouped_vectors)
 hazard(*CONVOLUTIONS, ways=(Way.FEWER_AXES,))(shared.grouped_3d)
 hazard(*CONVOLUTIONS, error="greater than 5D", ways=(Way.FEWER_AXES,))(shared.conv_rank)
-hazard("ConvTranspose", ways=(Way.AS_CONV,))(shared.one_channel_groups)
-hazard("MaxPool", error="", ways=(Way.ON_CPU,))(shared.max_pool_indices)
+hazard("MaxPool", error="OrtValue", ways=(Way.ON_CPU,))(shared.max_pool_indices)
 hazard("MaxPool", error="column major", ways=(Way.SPELT_OUT, Way.ON_CPU))(shared.column_major)
 hazard("Resize", error="Antialias", ways=(Way.AXIS_BY_AXIS,))(shared.antialias)
-hazard("Resize", error="", ways=(Way.IN_FP32,))(shared.fp16_cubic)
+hazard("Resize", ways=(Way.IN_FP32,))(shared.fp16_cubic)
 hazard("Resize", rare=True, ways=(Way.AXIS_BY_AXIS,))(shared.nearest_ties)
 
 
@@ -33,19 +33,30 @@ def omitted_attributes(node: Site, on: Device) -> bool:
     return not (node.attribute("kernel_shape") or all(given) or is_known)
 
 
+@hazard(*CONVOLUTIONS, ways=(Way.WIDER_GROUPS,))
+def grouped_vectors(node: Site, on: Device) -> bool:
+    """A grouped convolution is wrong where a vector of output channels spans two groups."""
+    groups = node.attribute("group", 1)
+    if groups == 1:
+        return False
+    channels = node.fixed("W", 0)
+    each = channels // groups
+    return bool(each >= 4 and each % math.gcd(channels, 4))
+
+
 @hazard(*CONVOLUTIONS, error="padding", ways=(Way.SEPARATE_PADDING,))
 def uneven_3d_padding(node: Site, on: Device) -> bool:
     """Over three axes, the kernel takes only one amount of padding for all sides."""
     return len(node.shape("W")) == 5 and len(set(node.attribute("pads", ()))) > 1
 
 
-@hazard(*CONVOLUTIONS, *POOLS, until="1.22", ways=(Way.EXPLICIT_PADDING,))
+@hazard(*CONVOLUTIONS, *POOLS, until="1.30", ways=(Way.EXPLICIT_PADDING,))
 def automatic_padding(node: Site, on: Device) -> Answer | bool:
     """With strides, the kernel works out `auto_pad` from the wrong axes."""
     return pads_itself(node) and max(node.attribute("strides", [1])) > 1 and Answer.MAYBE
 
 
-@hazard("MaxPool", "GlobalMaxPool", until="1.22", rare=True, costly=True)
+@hazard("MaxPool", "GlobalMaxPool", rare=True, costly=True)
 def low_maximum(node: Site, on: Device) -> Answer | bool:
     """The kernel gives -100,000 for a window in which all numbers are less."""
     return node.dtype() == Type.FLOAT and Answer.MAYBE

@@ -164,7 +164,7 @@ def present_without_past(node: Site, on: Device) -> Answer | bool:
     return Answer(Answer.YES - answer(_takes_flash(node, on._replace(adapter="any"))))
 
 
-@hazard(PACKED_ATTENTION, error="crashed", ways=(Way.RESTATED,))
+@hazard(PACKED_ATTENTION, error="crashed|must not be empty", ways=(Way.RESTATED,))
 def attention_without_bias(node: Site, on: Device) -> bool:
     """The kernel crashes without a projection bias."""
     return not node.has("bias")
@@ -189,7 +189,7 @@ def skip_without_rows(node: Site, on: Device) -> Answer:
     return all_of(equals(node, rows, 1), differs(node, rows, node.length("input", -2)))
 
 
-@hazard(*SKIP_NORMS, error="OrtValue", ways=(Way.FORMULA,))
+@hazard(*SKIP_NORMS, error="OrtValue")
 def skip_statistics(node: Site, on: Device) -> bool:
     """The kernel cannot give the mean and the inverse deviation."""
     return bool(node.result("mean") or node.result("inv_std_var"))
@@ -207,7 +207,7 @@ def group_index(node: Site, on: Device) -> bool:
     return node.has("g_idx")
 
 
-@hazard(fused("BiasSplitGelu"), error="", ways=(Way.FORMULA,))
+@hazard(fused("BiasSplitGelu"), error="component|raw_hash_map", ways=(Way.FORMULA,))
 def split_gelu_form(node: Site, on: Device) -> bool:
     """The kernel needs halves whose width is a multiple of 4, and does not compile in fp16."""
     return node.dtype() == Type.FLOAT16 or node.fixed(0, -1) % 8 != 0

@@ -21,7 +21,7 @@ from fusions.providers.hazard import (
 from fusions.providers.profiles import shared
 
 hazard = Catalogue()
-_NO_SHADER, _BUFFERS = "raw_hash_map", "storage buffers"
+_NO_SHADER, _BUFFERS = "raw_hash_map|ShaderModule", "storage buffers"
 _AROUND_EMPTY = (Way.PRECOMPUTED, Way.ONE_MORE_ROW)
 
 hazard(*shared.SUMMING, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(shared.fp16_sums)
@@ -34,7 +34,6 @@ hazard(*shared.LAYER_NORMS, error="must match", rare=True, ways=(Way.FULL_OPERAN
     shared.broadcast_scale
 )
 hazard("Split", "Einsum", error=_BUFFERS, ways=(Way.IN_STAGES, Way.ON_CPU))(shared.many_buffers)
-hazard("DFT", rare=True, costly=True)(shared.rough_transform)
 hazard("Einsum", ways=(Way.ON_CPU,))(shared.inner_ellipsis)
 hazard("DequantizeLinear", until="1.31", ways=(Way.ANOTHER_AXIS,))(shared.blocked_vector)
 
@@ -71,6 +70,12 @@ def fp16_threshold(node: Site, on: Device) -> bool:
 def expanded_bytes(node: Site, on: Device) -> Answer | bool:
     """The shader does not compile for a single byte."""
     return node.dtype() == Type.UINT8 and all_of(True, *(equals(node, n, 1) for n in node.shape()))
+
+
+@hazard("DFT", rare=True, costly=True)
+def rough_transform(node: Site, on: Device) -> Answer:
+    """The kernel takes the sine of large angles, which some adapters compute only roughly."""
+    return Answer.MAYBE
 
 
 @hazard("RotaryEmbedding", ways=(Way.FULL_OPERANDS,))
@@ -112,13 +117,20 @@ def recurrent_buffers(node: Site, on: Device) -> bool:
     ways=_AROUND_EMPTY,
     weakness=EMPTY,
 )
-@hazard("ScatterND", name="empty-scatter", error="", rare=True, ways=_AROUND_EMPTY, weakness=EMPTY)
+@hazard(
+    "ScatterND",
+    name="empty-scatter",
+    error="crashed|dispatch",
+    rare=True,
+    ways=_AROUND_EMPTY,
+    weakness=EMPTY,
+)
 def empty_input(node: Site, on: Device) -> Answer:
     """The kernel fails on a tensor without elements."""
     return shared.is_empty(node, node.shape())
 
 
-@hazard("Softmax", error="", rare=True, ways=_AROUND_EMPTY, weakness=EMPTY)
+@hazard("Softmax", error="crashed|dispatch|by zero", rare=True, ways=_AROUND_EMPTY, weakness=EMPTY)
 def empty_softmax(node: Site, on: Device) -> list[Bound]:
     """The kernel crashes on rows without elements, and fails on any empty tensor unless the rows
     lie along the last axis."""

@@ -16,11 +16,10 @@ hazard(*CONVOLUTIONS, error="grouped", ways=(Way.FEWER_AXES,))(shared.grouped_3d
 hazard(*CONVOLUTIONS, "ConvTranspose", error="Only Conv", ways=(Way.FEWER_AXES, Way.AS_CONV))(
     shared.conv_rank
 )
-hazard("ConvTranspose", ways=(Way.AS_CONV,))(shared.one_channel_groups)
 hazard("MaxPool", error="Indices", ways=(Way.ON_CPU,))(shared.max_pool_indices)
 hazard("MaxPool", error="column major", ways=(Way.SPELT_OUT, Way.ON_CPU))(shared.column_major)
 hazard("Resize", error="antialias", ways=(Way.AXIS_BY_AXIS,))(shared.antialias)
-hazard("Resize", error="raw_hash_map", ways=(Way.IN_FP32,))(shared.fp16_cubic)
+hazard("Resize", error="raw_hash_map|ShaderModule", ways=(Way.IN_FP32,))(shared.fp16_cubic)
 hazard("Resize", rare=True, ways=(Way.AXIS_BY_AXIS,))(shared.nearest_ties)
 
 
@@ -35,7 +34,16 @@ def channels_by_three(node: Site, on: Device) -> bool:
     return faulty and not shared.is_pointwise(node)
 
 
-@hazard("Resize", error="raw_hash_map", ways=(Way.AXIS_BY_AXIS,))
+@hazard("ConvTranspose", ways=(Way.AS_CONV,))
+def one_channel_groups(node: Site, on: Device) -> bool:
+    """A grouped ConvTranspose is wrong where each group reads several channels and writes one."""
+    groups = node.attribute("group", 1)
+    if groups == 1 or node.fixed("W", 1) != 1:
+        return False
+    return node.fixed("W", 0) // groups not in (1, 3)
+
+
+@hazard("Resize", error="raw_hash_map|ShaderModule", ways=(Way.AXIS_BY_AXIS,))
 def old_resize_rank(node: Site, on: Device) -> bool:
     """In opset 10, the shader for the nearest neighbour does not compile for five axes."""
     is_nearest = node.attribute("mode", "nearest") == "nearest"
