@@ -44,7 +44,8 @@ def can_run(model, backend):
 
 def test_whole_models(backend, runner_of):
     runner = runner_of(backend.runtime)
-    assert [x for case in whole_models() for x in broken_promises(case, backend, runner)] == []
+    faults = [x for case in whole_models() for x in broken_promises(case, backend, runner)]
+    assert not faults, "\n".join(faults)
 
 
 def test_goldens(backend, runner_of, request):
@@ -53,7 +54,8 @@ def test_goldens(backend, runner_of, request):
     if not request.config.getoption("--all-releases"):
         cases = cases[sorted(TURNING_POINTS).index(str(backend)) % 6 :: 6]
     usable = (case for case in cases if can_run(case.model, backend) and case.truth)
-    assert [x for case in usable for x in broken_promises(case, backend, runner)] == []
+    faults = [x for case in usable for x in broken_promises(case, backend, runner)]
+    assert not faults, "\n".join(faults)
 
 
 def test_hazards(backend, runner_of):
@@ -77,4 +79,4 @@ def test_hazards(backend, runner_of):
             loads = not any("loads neither" in note for note in result.report.notes)
             if loads and (again := sample.outcome(runner, result.model)):
                 faults.append(f"{sample} is not repaired: {again}")
-    assert faults == []
+    assert not faults, "\n".join(faults)

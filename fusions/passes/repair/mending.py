@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 import onnx_ir as ir
 
 from fusions.analysis.dims import Unknowable
+from fusions.graph import operands
 from fusions.passes.repair.ways import builder
 from fusions.providers.exposure import Finding
 from fusions.providers.hazard import Answer, Way
@@ -74,8 +75,8 @@ class _Mender:
         refusal = plain = refusal_for(m, min(findings, key=lambda each: len(each.hazard.ways)))
         offered = {way for each in findings for way in each.hazard.ways}.difference(self.without)
         hopeful = steps and all(each.hazard.ways for each in findings)
+        earlier = set(m.needed_by(list(operands(node))))
         for build in (builder(way, node.op_type) for way in Way if hopeful and way in offered):
-            earlier = set(m.built)
             try:
                 built = build(m, m.site(node)) if build else None
                 results = [built] if isinstance(built, ir.Value) else list(built or ())

@@ -2,7 +2,7 @@
 
 from fusions.analysis.fact import Site
 from fusions.providers import names
-from fusions.providers.hazard import Answer, Catalogue, Device, Way, all_of, equals, exceeds
+from fusions.providers.hazard import Answer, Catalogue, Device, Way, all_of, differs, equals, exceeds
 from fusions.providers.profile import Profile
 from fusions.providers.profiles import common
 from fusions.providers.profiles.common import MHA, PACKED_ATTENTION
@@ -25,6 +25,15 @@ def bias_shared_by_heads(node: Site, on: Device) -> Answer | bool:
         node.count("num_heads") > 1,
         equals(node, node.length("attention_bias", 1), 1),
         exceeds(node, node.length("attention_bias", 0), 1),
+    )
+
+
+@hazard(MHA, until="1.20")
+def mask_with_other_keys(node: Site, on: Device) -> Answer | bool:
+    """`key_padding_mask` is laid out as if there were as many new keys as queries. The kernel
+    gives wrong values otherwise, and may write past the end of its buffer."""
+    return node.has("key_padding_mask") and differs(
+        node, node.length("query", 1), node.length("key", -2)
     )
 
 

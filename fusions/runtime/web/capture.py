@@ -28,6 +28,9 @@ _NOT_PLACED = re.compile(
 _CHANNELS_FIRST = ("Conv", "Pool", "BatchNorm", "InstanceNorm", "DepthToSpace", "GridSample")
 _SETTINGS: dict[str, object] = {"kernel_shape": [1, 1], "equation": "ij->ji"}
 _SETTINGS |= {"block_size": 32, "bits": 4, "K": 32}
+_ONCE_REQUIRED = {"MatMulNBits": {"bits": 4}, "FusedConv": {"activation": "Relu"}}
+_ONCE_RETURNED = {"GroupQueryAttention": 3}
+"""Older releases insist on these attributes, and on this many outputs."""
 _BY_TYPE: dict[int, object] = {
     onnx.AttributeProto.INT: 2,
     onnx.AttributeProto.INTS: [1, 1, 1],
@@ -124,14 +127,14 @@ def _model(trial: _Trial) -> bytes:
     output = declared("result", found.outputs[0][1])
     settings = {
         name: _SETTINGS.get(name) or _BY_TYPE[found.attributes[name]] for name in found.required
-    }
+    } | _ONCE_REQUIRED.get(op, {})
     if op == "Cast":
         settings["to"] = output.type.tensor_type.elem_type
     if op == "Split" and found.since >= 18:
         settings["num_outputs"] = 1
     if op == "Resize" and len(inputs) == 1:
         inputs += [onnx.ValueInfoProto(), helper.make_tensor_value_info("scales", 1, [4])]
-    spare = [f"spare{index}" for index in range(1, found.fewest[1])]
+    spare = [f"spare{index}" for index in range(1, _ONCE_RETURNED.get(op, found.fewest[1]))]
     node = helper.make_node(
         op, [each.name for each in inputs], ["result", *spare], domain=trial.domain
     )

@@ -121,6 +121,12 @@ def present_without_past(node: Site, on: Device) -> bool:
     return not node.has("past_key") and node.result("present_key") is not None
 
 
+@hazard(MHA, error="OrtValue|with code", costly=True)
+def unwritten_scores(node: Site, on: Device) -> Answer | bool:
+    """The kernel does not write the output `qk`, so whatever reads it fails."""
+    return node.result("qk") is not None and Answer.MAYBE
+
+
 @hazard(GQA, costly=True, ways=(Way.FORMULA,))
 def ignored_masks(node: Site, on: Device) -> bool:
     """The kernel ignores `attention_bias`, `head_sink` and `local_window_size`."""
