@@ -34,6 +34,8 @@ def check_claims(model, feed, outputs):
         if not isinstance(content, np.ndarray) or content.dtype == object:
             continue
         where = f"{value.name}: {fact}, in fact {content.dtype}{content.shape}"
+        if fact.dtype is not None and fact.dtype.name.startswith("FLOAT8"):
+            continue  # The runtime hands these over as bytes.
         assert fact.dtype is None or fact.dtype.numpy() == content.dtype, where
         assert fact.shape is None or len(fact.shape) == content.ndim, where
         claims = [*zip(fact.shape or (), content.shape), *zip(fact.items or (), content.flat)]
@@ -49,7 +51,7 @@ def check_claims(model, feed, outputs):
         if (bounds := ranges(value)) is not None and content.size:
             slack = (
                 1e-3
-                * np.abs(content[np.isfinite(content)]).max(initial=0)
+                * float(np.abs(content[np.isfinite(content)]).max(initial=0))
                 * (content.dtype.kind == "f")
             )
             assert bounds[0] - slack <= content.min() <= content.max() <= bounds[1] + slack, (

@@ -11,7 +11,7 @@ from fusions.errors import RunError
 from fusions.probe.case import Case
 from fusions.providers import history, names
 from fusions.providers.exposure import Exposure
-from fusions.providers.hazard import Answer, Hazard
+from fusions.providers.hazard import Answer, Hazard, Way
 from fusions.providers.placement import Placement
 from fusions.providers.profiles import PROFILES
 from fusions.providers.releases import PYTHON, WEB, Release
@@ -51,7 +51,9 @@ class Sample(NamedTuple):
             each.answer for each in self._findings(self.case.model) if each.hazard is self.hazard
         }
         is_likely = found is Answer.YES or not self.hazard.rare
-        return is_likely and bool(self.hazard.ways) and self.provider != names.CPU
+        return (
+            is_likely and bool({*self.hazard.ways} - {Way.CPU_ONLY}) and self.provider != names.CPU
+        )
 
     def last_release(self, package=None):
         """Return the newest release that has the hazard, of one package or of any."""

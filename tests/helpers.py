@@ -88,3 +88,10 @@ def command(*arguments, **options):
 def saved(model, path):
     onnx.save(model, path)
     return path
+
+
+def as_input(given):
+    """Return an input of one of the onnx package's cases as the runtime takes it."""
+    if isinstance(given, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(given)
+    return np.asarray(given) if isinstance(given, np.generic) else given

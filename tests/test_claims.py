@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from claims import check_claims
-from helpers import run
+from helpers import as_input, run
 from onnx.backend.test.case import node as node_cases
 
 from fusions.analysis.shapes import SHAPE_RULES
@@ -45,12 +45,13 @@ def test_the_standards_own_cases(child):
         cases = [each for each in node_cases.collect_testcases(None) if each.model is not None]
     seen = set()
     for case in (case for case in cases if len(case.model.graph.node) == 1):
-        given = [np.asarray(v) if isinstance(v, np.generic) else v for v in case.data_sets[0][0]]
+        given = list(map(as_input, case.data_sets[0][0]))
         if not all(isinstance(each, np.ndarray) for each in given):
             continue
         model = onnx.ModelProto(ir_version=RUNTIME_IR_VERSION)
         model.graph.CopyFrom(case.model.graph)
         model.opset_import.extend(case.model.opset_import)
+        model.opset_import[0].version = min(model.opset_import[0].version, 25)
         feed = dict(zip((each.name for each in model.graph.input), given))
         for info in [each for each in model.graph.input[1:] if feed[each.name].size <= 16]:
             model.graph.initializer.append(

@@ -1,5 +1,6 @@
 """A seeded slice of the probe finds nothing new, and nothing that `optimize` leaves silently."""
 
+import onnx
 import pytest
 from helpers import assert_close, command, run
 
@@ -33,16 +34,30 @@ def test_a_browser(ep, chromium):
     assert found.compared.total() > 100 and not news(found)
 
 
+def with_open_arguments(model, feed):
+    """Make inputs of the constants, so that a repair cannot know its axes, pads or steps."""
+    for tensor in model.graph.initializer:
+        feed[tensor.name] = onnx.numpy_helper.to_array(tensor)
+        declared = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        model.graph.input.append(declared)
+    model.graph.ClearField("initializer")
+
+
+@pytest.mark.parametrize("count", [600, pytest.param(4000, marks=pytest.mark.extended)])
 @pytest.mark.parametrize("ep", ["webgpu", "js"])
-def test_repairs_are_exact(ep, child):
+def test_repairs_are_exact(ep, count, child):
     """This needs no device, so it reaches far more forms."""
     target = Target.create(ep)
     generator, repaired = Generator(target.main.whole_table(), 23, fp16=False), 0
-    for seed in map(str, range(900)):
-        case = generator.case(generator.kind(seed), Dice(seed))
+    for seed in range(count):
+        case = generator.case(generator.kind(str(seed)), Dice(str(seed)))
         feed = case.feed()
         if case.truth or sum(each.size for each in feed.values()) > 20_000:
             continue
+        if seed % 4 == 1:
+            with_open_arguments(case.model, feed)
+        elif seed % 4 == 3 and feed:
+            case.model.graph.input[seed % len(feed)].type.tensor_type.ClearField("shape")
         if (result := fusions.optimize(case.model, ep)).report.repairs:
             try:
                 wanted = run(child, case.model, [feed])
@@ -50,9 +65,10 @@ def test_repairs_are_exact(ep, child):
                 continue
             assert_close(wanted, run(child, result.model, [feed]), 2e-3)
             repaired += 1
-    assert repaired > 50
+    assert repaired > count / 25
 
 
+@pytest.mark.extended
 def test_a_fault_that_is_not_known_is_found_and_shrunk(webgpu, monkeypatch):
     unaware = profile.PROFILE.at(profile.PROFILE.releases[-1])
     monkeypatch.setitem(vars(unaware), "hazards", [])

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from helpers import assert_close, run
+from helpers import as_input, assert_close, run
 from onnx.backend.test.case import model as model_cases
 from onnx.backend.test.case import node as node_cases
 from traps import check
@@ -46,21 +46,17 @@ def holds(child, name, model, feed, ep):
     return True
 
 
-def test_the_onnx_packages_own_cases(child):
+@pytest.mark.extended
+@pytest.mark.parametrize("ep", ["webgpu", "js"])
+def test_the_onnx_packages_own_cases(ep, child):
     with warnings.catch_warnings(action="ignore"):
         cases = [*node_cases.collect_testcases(None), *model_cases.collect_testcases()]
     compared = 0
     for case in (case for case in cases if case.model is not None):
         case.model.ir_version = min(case.model.ir_version, RUNTIME_IR_VERSION)
-        feed = {
-            info.name: onnx.numpy_helper.to_array(given)
-            if isinstance(given, onnx.TensorProto)
-            else np.asarray(given)
-            if isinstance(given, np.generic)
-            else given
-            for info, given in zip(case.model.graph.input, case.data_sets[0][0])
-        }
-        compared += holds(child, case.name, case.model, feed, "webgpu")
+        given = zip(case.model.graph.input, case.data_sets[0][0])
+        feed = {info.name: as_input(each) for info, each in given}
+        compared += holds(child, case.name, case.model, feed, ep)
     assert compared > 1500
 
 

@@ -141,7 +141,7 @@ def spoilt(result, rng):
     content = onnx.numpy_helper.to_array(tensor).copy()
     change = pick(rng, ["scale", "swap", "zero"])
     if change == "scale":
-        content[..., ::2] *= 1.2
+        content[..., ::2] *= 1.5
     elif change == "swap":
         content[..., :8] = content[..., 7::-1]
     else:

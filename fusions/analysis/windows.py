@@ -68,6 +68,10 @@ def padded_windows(site: Site) -> list[Window]:
     def padded(window: Window, extra: int, end: int | None) -> Window:
         length, stride = window.length, window.stride
         if site.node.op_type != "ConvTranspose":
+            if (
+                window.dilation > 1
+            ):  # The runtime leaves it out of the padding, unlike the standard.
+                raise Unknowable
             excess = (_same_length(site, window) - 1) * stride + window.reach - length
         else:
             excess = (length - 1) * stride + extra + window.reach - (end or length * stride)

@@ -13,4 +13,5 @@ def attention_lowering(m: Match) -> Replacement:
     except Refusal:
         m.keep_only(())
         outputs = kernels.plain(m, attention)
-    return dict(zip(m.root.outputs, outputs))
+    # An operand may fix a length that the query leaves open.
+    return {old: m.vouch(new, m.shape(old)) for old, new in zip(m.root.outputs, outputs)}

@@ -81,6 +81,8 @@ class Attention:
 
     def build(self, m: Match) -> Sequence[ir.Value]:
         """Return the result and, if there is a past, the present keys and values."""
+        for each in filter(None, (self.query, self.key, self.value, self.bias, *(self.past or ()))):
+            m.shape(each)  # Refuse now, since no kernel can be chosen for an unknown shape.
         parts: dict[str, object] = {"heads": self.heads, "scale": self.scale, "bias": self.bias}
         if self.mask is not None:
             parts |= self.mask._asdict()

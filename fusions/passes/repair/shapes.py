@@ -62,6 +62,8 @@ def one_more_row(m: Match, node: Site) -> Outputs:
 def another_axis(m: Match, node: Site) -> Outputs:
     source, op = first(node), node.node.op_type
     if op in REDUCTIONS:
+        if reduced_axes(node):
+            return None
         rank = len(node.shape())
         return m.copy(node.node, m.op.Unsqueeze(source, axes=[rank]), axes=[rank], keepdims=0)
     lifted = [m.op.Unsqueeze(value, axes=[0]) for value in operands(node.node)]

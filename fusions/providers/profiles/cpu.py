@@ -2,7 +2,17 @@
 
 from fusions.analysis.fact import Site
 from fusions.providers import names
-from fusions.providers.hazard import Answer, Catalogue, Device, Way, all_of, differs, equals, exceeds
+from fusions.providers.hazard import (
+    Answer,
+    Catalogue,
+    Device,
+    Way,
+    all_of,
+    differs,
+    equals,
+    exceeds,
+    fused,
+)
 from fusions.providers.profile import Profile
 from fusions.providers.profiles import common
 from fusions.providers.profiles.common import MHA, PACKED_ATTENTION
@@ -15,6 +25,12 @@ hazard(MHA)(common.past_without_present)
 hazard(MHA, PACKED_ATTENTION, error="attention_bias", ways=(Way.BIAS_ROWS,))(
     common.bias_without_rows
 )
+
+
+@hazard(fused("FastGelu"), error="1 or more dimensions")
+def scalar_input(node: Site, on: Device) -> bool:
+    """The kernel rejects a tensor without axes."""
+    return on.facts[node.value("X")].shape == ()
 
 
 @hazard(MHA, PACKED_ATTENTION, until="1.21", ways=(Way.FULL_BIAS,))

@@ -28,7 +28,10 @@ _NOT_PLACED = re.compile(
 _CHANNELS_FIRST = ("Conv", "Pool", "BatchNorm", "InstanceNorm", "DepthToSpace", "GridSample")
 _SETTINGS: dict[str, object] = {"kernel_shape": [1, 1], "equation": "ij->ji"}
 _SETTINGS |= {"block_size": 32, "bits": 4, "K": 32}
-_ONCE_REQUIRED = {"MatMulNBits": {"bits": 4}, "FusedConv": {"activation": "Relu"}}
+_ONCE_REQUIRED: dict[str, dict[str, object]] = {
+    "MatMulNBits": {"bits": 4},
+    "FusedConv": {"activation": "Relu"},
+}
 _ONCE_RETURNED = {"GroupQueryAttention": 3}
 """Older releases insist on these attributes, and on this many outputs."""
 _BY_TYPE: dict[int, object] = {
