@@ -54,6 +54,11 @@ class Profile:
     """The operators that gain int64 under `enableInt64`."""
     widens_fp16: bool = False
     """Whether the runtime wraps its fp32 kernels in casts."""
+    cpu_has_double: bool = True
+    """Whether the CPU kernels in its package take float64."""
+    uploads_in_order: bool = True
+    """If not, an upload can overtake kernels that still use the same memory, and a form that needs
+    none there is preferred even where the profile is only a bystander."""
     veto: Callable[[ir.Node], str | None] = _no_veto
     """Why it turns down a node for which it has a kernel."""
 

@@ -204,7 +204,7 @@ class Match(Builder):
                 found.update(each.hazard.kind for each in self.hazards(node))
         if self.repaired:  # These count once the node no longer stops the run.
             limits = self._workspace.exposure.anywhere(self.root)
-            found.update(each.hazard.kind for each in limits if each.bounds)
+            found.update(each.hazard.kind for each in limits if each.bounds or each.hazard.rare)
         return found - {each.hazard.kind for each in self.repaired}
 
     def position(self, node: ir.Node) -> Position:

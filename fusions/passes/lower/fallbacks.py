@@ -43,19 +43,23 @@ def _is_candidate(editor: Editor, node: ir.Node) -> bool:
 def _lowered(m: Match, ranges: Ranges) -> Replacement:
     """Build the first attempt in which only casts and sizes are left to the CPU."""
     m.ranges_used.append(ranges)
+    fragile = [each for each in m.target.bystanders if not each.uploads_in_order][-1:]
+    second_best = None
     for outputs in attempts(m, ranges):
         needed = m.needed_by(outputs)
-        left = [
-            n for n in needed if m.placement.falls_back(n) and m.fact(n.outputs[0]).items is None
-        ]
-        entering = all(kind(n) == "Cast" and n.inputs[0] in m.root.inputs for n in left)
+        tensors = [node for node in needed if m.fact(node.outputs[0]).items is None]
+        work = [n for n in tensors if not (kind(n) == "Cast" and n.inputs[0] in m.root.inputs)]
         read = {*outputs, *(value for node in needed for value in node.inputs)}
         recast = kind(m.root) == "Cast" and (
             m.input() in read or not is_one_size(m.fact(m.input()), m.opset)
         )
-        if entering and m.output not in read and not recast:
-            return dict(zip(m.root.outputs, outputs))
-    return None
+        if any(map(m.placement.falls_back, work)) or m.output in read or recast:
+            continue
+        changes = dict(zip(m.root.outputs, outputs))
+        if not any(m.placement.support.miss(each, node) for each in fragile for node in work):
+            return changes
+        second_best = second_best or changes
+    return second_best
 
 
 def _islands(candidates: dict[ir.Node, None]) -> Iterator[list[ir.Node]]:

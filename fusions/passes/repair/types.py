@@ -21,6 +21,11 @@ def in_fp32(m: Match, node: Site) -> Outputs:
 def on_cpu(m: Match, node: Site) -> Outputs:
     if not m.target.cpu_fallback or (wider := _ONLY_ON_CPU.get(node.dtype())) is None:
         return None
+    if wider == Type.DOUBLE:
+        failing = {each.profile.provider for each in m.repaired}
+        spared = (each for each in m.target.bystanders if each.provider not in failing)
+        if not all(each.cpu_has_double for each in (*m.target.required, *spared)):
+            return None
     return _retyped(m, node, wider, lambda value: m.cast(value, wider))
 
 

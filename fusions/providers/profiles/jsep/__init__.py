@@ -12,6 +12,7 @@ PROFILE = Profile(
     limits=common.WEB_LIMITS,
     costs=common.WEB_COSTS,
     in_browsers=True,
+    uploads_in_order=False,
     host_inputs=common.HOST_INPUTS,
     host_outputs=common.HOST_OUTPUTS,
     leaves_shape_arithmetic=False,  # It prefers NHWC, so it is asked twice and takes all it can.

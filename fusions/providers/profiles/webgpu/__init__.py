@@ -24,5 +24,8 @@ PROFILE = Profile(
     leaves_shape_arithmetic=False,  # It prefers NHWC, so it is asked twice and takes all it can.
     int64_ops=_INT64_OPS,
     veto=common.web_veto,
-    revisions=[(Span(last="1.23"), {"int64_ops": frozenset()})],
+    revisions=[
+        (Span(last="1.23"), {"int64_ops": frozenset()}),
+        (Span(last="1.31"), {"cpu_has_double": False}),  # The releases of onnxruntime-web.
+    ],
 )
