@@ -82,18 +82,20 @@ def flattened(m: Match, node: Site) -> Outputs:
 
 
 def full_operands(m: Match, node: Site) -> Outputs:
-    shapes = _full_shapes(node)
+    shapes = _full_shapes(m, node)
     if any(len(node.shape(name)) > len(shape) for name, shape in shapes.items()):
         return None
     wide = {name: expand(m, node.value(name), shape) for name, shape in shapes.items()}
     return m.copy_all(node.node, **wide)
 
 
-def _full_shapes(node: Site) -> dict[str, Shape]:
+def _full_shapes(m: Match, node: Site) -> dict[str, Shape]:
     shape = node.shape()
     match node.node.op_type:
         case "Gemm":
             return {"C": (1,)}
+        case "Pow":
+            return dict.fromkeys(("X", "Y"), m.shape(node.node.outputs[0]))
         case "RotaryEmbedding":
             return dict.fromkeys(("cos_cache", "sin_cache"), (shape[0], *node.shape(1)[1:]))
         case "LinearAttention":

@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 from fusions.errors import RunError
 from fusions.files.reader import data_locations
 from fusions.providers.names import CPU, JS, WEBGPU
@@ -108,6 +110,7 @@ class Browser(Runner):
             "optimize": setup.optimize,
             "int64": setup.enable_int64,
             "capture": setup.graph_capture,
+            "negation": setup.graph_capture and self._url(_negation()),
             "fallback": setup.cpu_fallback or setup.graph_capture,
             "lowestLimits": setup.lowest_limits,
             "keepDevice": setup.keep_device,
@@ -153,3 +156,9 @@ class Browser(Runner):
         self._tab.close()
         self._has_ended = None
         raise RunError("the browser crashed, or its page was closed")
+
+
+def _negation() -> bytes:
+    """A model through which the page gets buffers that the runtime owns."""
+    text = '<ir_version: 8, opset_import: ["" : 13]> g (float[N] x) => (float[N] y) { y = Neg(x) }'
+    return onnx.parser.parse_model(text).SerializeToString()

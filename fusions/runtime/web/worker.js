@@ -63,14 +63,24 @@ function upload(tensor, { data }) {
   device.queue.writeBuffer(tensor.gpuBuffer, 0, padded);
 }
 
+// onnxruntime-web gives a caller's buffer a new handle in every run, and a captured graph keeps the
+// handles of its first. A buffer that the runtime made keeps its handle, so inputs use such a one.
+async function lastingBuffer(session, size) {
+  const options = { executionProviders: ["webgpu"], preferredOutputLocation: "gpu-buffer" };
+  session.maker ??= await ort.InferenceSession.create(await bytesAt(session.negation), options);
+  const { y } = await session.maker.run({ x: new ort.Tensor(new Float32Array(size / 4)) });
+  return y.gpuBuffer;
+}
+
 // Returns a function that runs the session on a feed like this one. Under capture every input
 // keeps one buffer; otherwise only the resident ones have a buffer.
-function bind(session, like, resident = []) {
+async function bind(session, like, resident = []) {
   const buffers = {};
   for (const [name, { type, dims, data }] of Object.entries(like)) {
     if (!session.capture && !(session.provider === "webgpu" && resident.includes(name) && data.length)) continue;
     const usage = GPUBufferUsage.STORAGE | GPUBufferUsage.COPY_DST | GPUBufferUsage.COPY_SRC;
-    const buffer = device.createBuffer({ size: Math.ceil(data.byteLength / 16) * 16, usage });
+    const size = Math.ceil(data.byteLength / 16) * 16;
+    const buffer = session.capture ? await lastingBuffer(session, size) : device.createBuffer({ size, usage });
     buffers[name] = ort.Tensor.fromGpuBuffer(buffer, { dataType: type, dims });
     upload(buffers[name], like[name]);
   }
@@ -118,7 +128,7 @@ const TASKS = {
 
   async run(job) {
     const session = await open(job.session);
-    const run = bind(session, job.feeds[0]);
+    const run = await bind(session, job.feeds[0]);
     const outcomes = [];
     for (const feed of job.feeds) {
       // What follows a failure is tried again by a new worker.
@@ -143,7 +153,7 @@ const TASKS = {
         const start = performance.now();
         entrant.laps = [];
         entrant.error = typeof entrant.session === "string" ? entrant.session : null;
-        entrant.run = entrant.error ? null : bind(entrant.session, feed, resident);
+        entrant.run = entrant.error ? null : await bind(entrant.session, feed, resident);
         await entrant.run?.(feed).catch((error) => (entrant.error = failure(error)));
         entrant.first = performance.now() - start + (rows.length ? 0 : entrant.opening);
       }

@@ -207,6 +207,25 @@ def group_index(node: Site, on: Device) -> bool:
     return node.has("g_idx")
 
 
+@hazard(fused("MatMulNBits"), ways=(Way.WHOLE_BLOCKS,))
+def short_rows(node: Site, on: Device) -> bool:
+    """The kernel reads past the end of a row that is shorter than one block."""
+    return node.count("K") < node.count("block_size")
+
+
+@hazard(fused("MatMulNBits"), error="component", ways=(Way.WHOLE_BLOCKS,))
+def short_two_bit_rows(node: Site, on: Device) -> bool:
+    """The kernel rejects 2-bit rows that do not fill one word."""
+    return node.count("bits", 4) == 2 and node.count("K") < 16
+
+
+@hazard(fused("QMoE"))
+def eight_bit_experts(node: Site, on: Device) -> Answer | bool:
+    """With 8-bit weights, the kernel is wrong for an expert that gets several tokens."""
+    tokens = dims.product(node.shape()[:-1])
+    return node.count("expert_weight_bits", 4) == 8 and differs(node, tokens, 1)
+
+
 @hazard(fused("BiasSplitGelu"), error="component|raw_hash_map", ways=(Way.FORMULA,))
 def split_gelu_form(node: Site, on: Device) -> bool:
     """The kernel needs halves whose width is a multiple of 4, and does not compile in fp16."""

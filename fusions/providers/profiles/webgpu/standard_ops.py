@@ -1,5 +1,6 @@
 """Hazards of standard operators, other than those that slide a window."""
 
+from fusions.analysis import dims
 from fusions.analysis.axes import softmax_axis
 from fusions.analysis.fact import Site, paired
 from fusions.graph import Type
@@ -64,6 +65,20 @@ def scalar_addend(node: Site, on: Device) -> bool:
 def fp16_threshold(node: Site, on: Device) -> bool:
     """The shader does not compile in fp16."""
     return node.dtype() == Type.FLOAT16
+
+
+@hazard("Pow", error=_NO_SHADER, ways=(Way.FULL_OPERANDS,))
+def power_by_rows(node: Site, on: Device) -> Answer | bool:
+    """The shader does not compile if one operand has a single number for each row, and the rows of
+    the other divide into vectors of four."""
+    facts = [each for each in node.facts if each]
+    if any(each.shape is not None and dims.product(each.shape) == 1 for each in facts):
+        return False
+    widths = [node.length(index, -1) for index in range(2)]
+    if 1 not in widths or widths == [1, 1]:
+        return False
+    (other,) = (each for each in widths if each != 1)
+    return other % 4 == 0 if isinstance(other, int) else Answer.MAYBE
 
 
 @hazard("Expand", error=_NO_SHADER, ways=(Way.ON_CPU,))
