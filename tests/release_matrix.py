@@ -53,6 +53,7 @@ class Case:
     name: str
     model: onnx.ModelProto
     dims: dict[str, int] = dataclasses.field(default_factory=dict)
+    sizes: tuple[Sizes, ...] = SIZES
 
     @functools.cached_property
     def defaults(self):
@@ -61,7 +62,7 @@ class Case:
     @functools.cached_property
     def truth(self):
         """The feeds that the original takes, each with its outputs on the installed CPU."""
-        feeds = feeds_for(self.model, [dataclasses.replace(s, named=self.dims) for s in SIZES])
+        feeds = feeds_for(self.model, [dataclasses.replace(s, named=self.dims) for s in self.sizes])
         outcomes = session.run(self.model.SerializeToString(), Setup(optimize=False), feeds)
         return [pair for pair in zip(feeds, outcomes) if not isinstance(pair[1], RunError)]
 

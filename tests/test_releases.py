@@ -1,8 +1,9 @@
 """Results on the real packages of old releases. `--all-releases` runs every one that is known."""
 
+import models
 import pytest
 from hazard_samples import SAMPLES
-from release_matrix import backends, broken_promises, goldens, whole_models
+from release_matrix import SIZES, Case, backends, broken_promises, goldens, whole_models
 
 import fusions
 from fusions.providers import names
@@ -10,26 +11,22 @@ from fusions.providers.releases import WEB
 
 pytestmark = pytest.mark.extended
 
-TURNING_POINTS = {
-    "onnxruntime@1.20-cpu",
-    "onnxruntime@1.22-cpu",
-    "onnxruntime@1.32-webgpu",
-    "onnxruntime-web@1.20-cpu",
-    "onnxruntime-web@1.20-js",
-    "onnxruntime-web@1.22-js",
-    "onnxruntime-web@1.23-webgpu",
-    "onnxruntime-web@1.26-webgpu",
-    "onnxruntime-web@1.31-js",
-    "onnxruntime-web@1.31-webgpu",
+IN_PYTHON = {"onnxruntime@1.20-cpu", "onnxruntime@1.22-cpu", "onnxruntime@1.32-webgpu"}
+NEWEST_WEB = {"onnxruntime-web@1.31-js", "onnxruntime-web@1.31-webgpu"}
+OLDER_WEB = {f"onnxruntime-web@{x}" for x in ("1.20-cpu", "1.22-js", "1.23-webgpu", "1.26-webgpu")}
+BY_DEFAULT = {
+    "test_whole_models": IN_PYTHON | OLDER_WEB | NEWEST_WEB,
+    "test_goldens": IN_PYTHON,
+    "test_hazards": IN_PYTHON | {"onnxruntime-web@1.31-js"},
 }
-"""The releases at which behaviour changes."""
+"""The releases at which behaviour changes, as far as a browser without a GPU has time for."""
 
 
 def pytest_generate_tests(metafunc):
-    if "backend" in metafunc.fixturenames:
-        everything = metafunc.config.getoption("--all-releases")
-        chosen = [each for each in backends() if everything or str(each) in TURNING_POINTS]
-        metafunc.parametrize("backend", chosen, ids=str, scope="module")
+    everything = metafunc.config.getoption("--all-releases")
+    wanted = BY_DEFAULT[metafunc.function.__name__]
+    chosen = [each for each in backends() if everything or str(each) in wanted]
+    metafunc.parametrize("backend", chosen, ids=str)
 
 
 def is_silent(outcome):
@@ -42,17 +39,19 @@ def can_run(model, backend):
     return not (is_half and backend.package == WEB and backend.provider != names.CPU)
 
 
-def test_whole_models(backend, runner_of):
-    runner = runner_of(backend.runtime)
-    faults = [x for case in whole_models() for x in broken_promises(case, backend, runner)]
+def test_whole_models(backend, runner_of, request):
+    runner, cases = runner_of(backend.runtime), whole_models()
+    if backend.package == WEB and not request.config.getoption("--all-releases"):
+        cases = [Case("decoder", models.decoder(layers=1), sizes=SIZES[1::2])]
+    faults = [x for case in cases for x in broken_promises(case, backend, runner)]
     assert not faults, "\n".join(faults)
 
 
 def test_goldens(backend, runner_of, request):
-    """Without `--all-releases` each backend takes its own sixth of them."""
+    """Without `--all-releases` each backend takes its own third of them."""
     runner, cases = runner_of(backend.runtime), goldens()
     if not request.config.getoption("--all-releases"):
-        cases = cases[sorted(TURNING_POINTS).index(str(backend)) % 6 :: 6]
+        cases = cases[sorted(IN_PYTHON).index(str(backend)) :: 3]
     usable = (case for case in cases if can_run(case.model, backend) and case.truth)
     faults = [x for case in usable for x in broken_promises(case, backend, runner)]
     assert not faults, "\n".join(faults)
@@ -60,7 +59,7 @@ def test_goldens(backend, runner_of, request):
 
 def test_hazards(backend, runner_of):
     """In a release that is said to lack a hazard, its sample has no wrong values unaccounted for.
-    In its last release it fails as stated. In each, its repair is right."""
+    In its last release it fails as stated. In each, its repair is right or is not claimed."""
     runner, faults = runner_of(backend.runtime), []
     for sample in SAMPLES:
         model, is_large = sample.case.model, "oversized" in str(sample)
@@ -76,7 +75,9 @@ def test_hazards(backend, runner_of):
             faults.append(f"{sample} does not fail as stated: {outcome}")
         if outcome is not None and sample.is_repaired and sample.hazards_in(model, backend.release):
             result = fusions.optimize(model, names.short(backend.provider), runtime=backend.runtime)
-            loads = not any("loads neither" in note for note in result.report.notes)
-            if loads and (again := sample.outcome(runner, result.model)):
+            is_named = result.report.after.hazards or "loads neither" in str(result.report.notes)
+            if is_named or sample.outcome(runner, provider=names.CPU):
+                continue  # It is left with the cause, or is too new for this release.
+            if again := sample.outcome(runner, result.model):
                 faults.append(f"{sample} is not repaired: {again}")
     assert not faults, "\n".join(faults)

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -22,6 +22,16 @@ class Finding(NamedTuple):
     answer: Answer
     bounds: list[Bound]
     """If there are any, the node is safe whenever they hold."""
+
+    @property
+    def excuses(self) -> tuple[str, str]:
+        """What an original with this fault excuses: wrong values of its kind on the same provider,
+        and errors of its kind on any."""
+        return f"{self.hazard.kind} on {self.profile.provider}", f"{self.hazard.kind} that stops"
+
+    def is_among(self, excuses: Collection[str]) -> bool:
+        wrong, stopping = self.excuses
+        return (wrong if self.hazard.silent else stopping) in excuses or self.hazard.kind in excuses
 
     def __str__(self) -> str:
         return f"{self.hazard.name}: {self.hazard.effect}"
@@ -56,6 +66,10 @@ class Exposure:
             if verdict and (profile := self._running(node, profiles)):
                 found.append(Finding(hazard, profile, verdict, bounds))
         return found
+
+    def stops(self, profile: Profile) -> bool:
+        """Return whether every run of the model ends in an error on a profile's provider."""
+        return profile.provider in self._stopped_by_model
 
     def forget(self) -> None:
         """The model has changed, and may now stop on other providers."""

@@ -98,6 +98,11 @@ class Target:
         named = (each for each in self.required if each.provider != names.CPU)
         return [each for each in named if self.runtimes or each.provider == self.provider]
 
+    @functools.cached_property
+    def fragile(self) -> list[Profile]:
+        """The bystander on which a node that falls back can lead to wrong values."""
+        return [each for each in self.bystanders if not each.uploads_in_order][-1:]
+
     def profile_for(self, provider: str) -> Profile:
         """Return the profile by which to judge a node that has this owner."""
         if self.main is not None and provider == self.provider:

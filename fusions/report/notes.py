@@ -30,13 +30,14 @@ def notes(placement: Placement, exposure: Exposure) -> Iterator[str]:
         if reason := next(objections(placement, cpu, target.main, nodes), None):
             yield f"ONNX Runtime {cpu.release} loads neither this model nor its result: {reason}."
     stops = {
-        each.profile.title: each.hazard.effect
+        each.profile.title
         for node in nodes
         for each in (exposure.anywhere(node) if target.is_browser else ())
-        if each.hazard.costly and not (each.hazard.silent or each.hazard.rare)
+        if each.hazard.costly
+        and not (each.hazard.silent or each.hazard.rare or each.hazard.releases.last)
     }
-    for title, effect in stops.items():
-        yield f"{title} may stop with an error: {effect} --runtime avoids that."
+    for title in sorted(stops):
+        yield f"It may stop with an error on {title}; --runtime makes one that does not."
     if target.adapter != "any":
         yield f"The result may be wrong on adapters other than {target.adapter}."
     if target.binding_limit is not None:

@@ -129,7 +129,7 @@ def _bounds(workspace: Workspace) -> Iterator[tuple[ir.Node, Bound]]:
     tightest: dict[tuple[ir.Graph | None, Dim], tuple[ir.Node, Bound]] = {}
     for node in (node for node in workspace.nodes() if node in workspace.journal.unproven):
         excused = workspace.journal.excused.get(node, ())
-        for finding in (f for f in workspace.exposure.of(node) if f.hazard.kind not in excused):
+        for finding in (f for f in workspace.exposure.of(node) if not f.is_among(excused)):
             for bound in finding.bounds:
                 if workspace.opset >= 10 and not (workspace.target.is_device and bound.most):
                     bound = bound._replace(violation=_ON_GPUS + bound.violation)

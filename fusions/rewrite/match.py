@@ -189,23 +189,24 @@ class Match(Builder):
     def runs_on_device(self, value: ir.Value) -> bool:
         """Return whether every release of the device has a kernel for a value's node."""
         node, support = value.producer(), self.placement.support
+        fragile = (each for each in self.target.fragile if not self._workspace.exposure.stops(each))
         return node is not None and not any(
-            support.miss(each, node) for each in self.target.devices
+            support.miss(each, node) for each in (*self.target.devices, *fragile)
         )
 
     def excused(self) -> set[str]:
         """Return the kinds of hazard that the original has here, and a replacement may keep."""
         if not self.inherits:
             return set()
-        journal, found = self._workspace.journal, set(self.excuses)
+        journal, found, had = self._workspace.journal, set(self.excuses), list[Finding]()
         for node in self.nodes:
             found.update(journal.excused.get(node, ()))
-            if node not in journal.unproven:
-                found.update(each.hazard.kind for each in self.hazards(node))
+            had += [] if node in journal.unproven else self.hazards(node)
         if self.repaired:  # These count once the node no longer stops the run.
-            limits = self._workspace.exposure.anywhere(self.root)
-            found.update(each.hazard.kind for each in limits if each.bounds or each.hazard.rare)
-        return found - {each.hazard.kind for each in self.repaired}
+            hidden = self._workspace.exposure.anywhere(self.root)
+            had += [each for each in hidden if each.bounds or each.hazard.rare]
+        found.update(excuse for each in had for excuse in each.excuses)
+        return found - {excuse for each in self.repaired for excuse in each.excuses}
 
     def position(self, node: ir.Node) -> Position:
         """Return a key that sorts the model's nodes as they run."""

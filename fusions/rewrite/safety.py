@@ -39,7 +39,7 @@ def obstacles(m: Match, node: ir.Node) -> list[Finding]:
 
 
 def _new(m: Match, node: ir.Node, excused: set[str]) -> list[Finding]:
-    found = [f for f in m.hazards(node) if not f.hazard.on_load and f.hazard.kind not in excused]
+    found = [f for f in m.hazards(node) if not (f.hazard.on_load or f.is_among(excused))]
     return [each for each in found if not (m.repaired and _is_lesser_evil(each))]
 
 

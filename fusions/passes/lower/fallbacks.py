@@ -43,7 +43,6 @@ def _is_candidate(editor: Editor, node: ir.Node) -> bool:
 def _lowered(m: Match, ranges: Ranges) -> Replacement:
     """Build the first attempt in which only casts and sizes are left to the CPU."""
     m.ranges_used.append(ranges)
-    fragile = [each for each in m.target.bystanders if not each.uploads_in_order][-1:]
     second_best = None
     for outputs in attempts(m, ranges):
         needed = m.needed_by(outputs)
@@ -56,7 +55,9 @@ def _lowered(m: Match, ranges: Ranges) -> Replacement:
         if any(map(m.placement.falls_back, work)) or m.output in read or recast:
             continue
         changes = dict(zip(m.root.outputs, outputs))
-        if not any(m.placement.support.miss(each, node) for each in fragile for node in work):
+        if not any(
+            m.placement.support.miss(each, node) for each in m.target.fragile for node in work
+        ):
             return changes
         second_best = second_best or changes
     return second_best

@@ -16,7 +16,7 @@ from fusions.graph import Type, array, constant, kind, operands, uses
 from fusions.providers.placement import pin
 from fusions.rewrite import Editor, Match, Replacement, planner
 from fusions.rewrite.checks import MODERATE
-from fusions.rewrite.lengths import sizes
+from fusions.rewrite.lengths import size, sizes
 from fusions.rewrite.twins import is_repeatable
 
 _READERS = ("Gather", "Cast", *COMPARISONS)
@@ -97,6 +97,9 @@ def _part(m: Match, batch: list[ir.Value], index: int, clip: bool) -> ir.Value:
     if not m.runs_on_device(part):
         start, end = list(accumulate(widths, initial=0))[index : index + 2]
         part = m.op.Slice(joined, sizes(m, [start]), sizes(m, [end]), [axis])
+        if not m.runs_on_device(part) and m.target.fragile and m.has("Range"):
+            places = m.op.Range(*(size(m, each, Type.INT32) for each in (start, end)), 1)
+            part = m.op.Gather(joined, places, axis=axis)
         m.require(m.runs_on_device(part), "the device can neither split nor slice int32")
         m.vouch(part, (1, *m.shape(batch[index])) if stacked else m.shape(batch[index]))
     return m.op.Squeeze(part, axes=[0]) if stacked else part

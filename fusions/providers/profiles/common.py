@@ -131,3 +131,9 @@ def no_queries(node: Site, on: Device) -> list[Bound]:
     """The kernel fails on an empty batch, and on no tokens."""
     violation = "an attention has no tokens; --skip AttentionFusion lifts that"
     return has_elements(node, violation, node.length(0, 0), node.length(0, 1))
+
+
+def unwritten_scores(node: Site, on: Device) -> bool:
+    """The kernel does not write the output `qk`, so whatever reads it fails. In a result,
+    something always does."""
+    return node.result("qk") is not None

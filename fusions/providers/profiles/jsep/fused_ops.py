@@ -34,6 +34,7 @@ hazard = Catalogue()
 hazard(MHA, error="ask", ways=(Way.RESTATED,))(common.key_padding_mask)
 hazard(MHA, error="not implemented")(common.packed_qkv)
 hazard(MHA)(common.past_without_present)
+hazard(MHA, error="OrtValue", costly=True)(common.unwritten_scores)
 hazard(MHA, PACKED_ATTENTION, error="attention_bias", ways=(Way.BIAS_ROWS, Way.RESTATED))(
     common.bias_without_rows
 )
@@ -119,12 +120,6 @@ def packed_with_bias(node: Site, on: Device) -> bool:
 def present_without_past(node: Site, on: Device) -> bool:
     """Without a past, the kernel does not write the present."""
     return not node.has("past_key") and node.result("present_key") is not None
-
-
-@hazard(MHA, error="OrtValue|with code", costly=True)
-def unwritten_scores(node: Site, on: Device) -> Answer | bool:
-    """The kernel does not write the output `qk`, so whatever reads it fails."""
-    return node.result("qk") is not None and Answer.MAYBE
 
 
 @hazard(GQA, costly=True, ways=(Way.FORMULA,))

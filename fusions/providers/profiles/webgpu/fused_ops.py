@@ -38,6 +38,7 @@ hazard(MHA, error="key_padding_mask", ways=(Way.RESTATED,))(common.key_padding_m
 hazard(MHA, error="Packed")(common.packed_qkv)
 hazard(MHA, error="same shape", ways=(Way.JOINED_HEADS,))(common.unequal_split_heads)
 hazard(MHA)(common.past_without_present)
+hazard(MHA, until="1.23", error="with code", costly=True)(common.unwritten_scores)
 hazard(MHA, PACKED_ATTENTION, error="attention_bias", ways=(Way.BIAS_ROWS, Way.RESTATED))(
     common.bias_without_rows
 )
