@@ -36,7 +36,7 @@ def test_snippets(page, tmp_path, request):
     blocks = BLOCK.findall(page.read_text())
     shell = "".join(text for language, text in blocks if language == "sh")
     python = "".join(text for language, text in blocks if language == "python")
-    if re.search(r"(verify|bench|capture) .*webgpu", shell):
+    if re.search(r"(verify|bench|capture|probe) .*webgpu", shell):
         request.getfixturevalue("webgpu")
     # `.ci/run` runs the commands that install.
     execute(tmp_path, "sh", "-ec", re.sub(r"^.*pip install.*$", "", shell, flags=re.MULTILINE))
@@ -55,6 +55,12 @@ def test_examples(example, tmp_path):
 def test_the_pass_reference_is_current():
     generated = command("passes", "--markdown", "--examples", GOLDEN).stdout
     assert generated == (ROOT / "docs" / "passes.md").read_text(), f"run `{REGENERATE}`"
+
+
+def test_the_list_of_faults_is_current():
+    line = "kernels", "faults", "--examples", "tests/faults"
+    page = (ROOT / "docs" / "faults.md").read_text()
+    assert command(*line).stdout == page, f"run `fusions {' '.join(line)} > docs/faults.md`"
 
 
 def test_each_pass_has_one_example():

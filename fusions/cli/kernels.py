@@ -48,6 +48,19 @@ def show(
 
 
 @app.command()
+def faults(
+    examples: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Link each fault to its model in this folder.")
+    ] = None,
+) -> None:
+    """List the known faults of each provider, as Markdown."""
+    from fusions.providers import listing
+    from fusions.providers.profiles import PROFILES
+
+    print(listing.markdown((each for each in PROFILES.values() if each.releases), examples), end="")
+
+
+@app.command()
 def capture(
     provider: Annotated[str, Argument(help="An installed provider.")],
     output: Annotated[Path | None, Argument(help="Standard output by default.")] = None,
