@@ -134,6 +134,7 @@ class Job:
         before = survey(workspace.placement, workspace.exposure)
         nodes = listing(workspace.placement) if all_nodes else []
         checks.drop_passed(workspace)
+        journal.inputs_read = checks.inputs_read(model)
         pipeline.run(workspace, self._progress)
         oldest = finishing.finish(workspace, interface)
         if any(self._fixed):

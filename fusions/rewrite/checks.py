@@ -57,7 +57,7 @@ def add(workspace: Workspace) -> None:
     for value in journal.moderate:
         _check_moderate(workspace, value)
     if journal.counts_on_names:
-        for graph, inputs in _scopes(workspace.model):
+        for graph, inputs in _scopes(workspace):
             _check_same_lengths(workspace, graph, inputs, had)
     for graph in workspace.graphs():
         _run_first(graph)
@@ -210,23 +210,37 @@ def _check_moderate(workspace: Workspace, value: ir.Value) -> None:
     _finish(workspace, m, stop, violation)
 
 
-def _scopes(model: ir.Model) -> Iterator[tuple[ir.Graph, list[ir.Value]]]:
-    """Callers feed dummies to the inputs that the taken branch of a merged model does not read."""
+def inputs_read(model: ir.Model) -> dict[ir.Graph, set[ir.Value]]:
+    """Return the inputs that a run reads: for a merged model, by the branch that it takes.
+
+    Callers feed dummies to the others.
+    """
     holders = [node for node in model.graph if subgraphs(node)]
     is_merged = len(holders) == 1 and holders[0].op_type == "If"
+    found = {}
     for graph in subgraphs(holders[0]) if is_merged else [model.graph]:
         nodes = {*model.graph, *walk(graph)}
-        read = [v for v in model.graph.inputs if any(node in nodes for node, _ in uses(v))]
+        found[graph] = {v for v in model.graph.inputs if any(n in nodes for n, _ in uses(v))}
+    return found
+
+
+def _scopes(workspace: Workspace) -> Iterator[tuple[ir.Graph, list[ir.Value]]]:
+    """An input counts even if it has lost its last reader, since its name may be the reason."""
+    model, before = workspace.model, workspace.journal.inputs_read
+    for graph, now in inputs_read(model).items():
+        nodes = {*model.graph, *walk(graph)}
+        read = now | before.get(graph, set[ir.Value]().union(*before.values()))
+        checked = (v for v in model.graph.inputs if v in read and not _is_vouched_for(v, nodes))
         if len(graph):
-            yield graph, [value for value in read if not _is_vouched_for(value, nodes)]
+            yield graph, list(checked)
 
 
 def _is_vouched_for(value: ir.Value, nodes: set[ir.Node]) -> bool:
     """MultiHeadAttention stops by itself unless its past fits its query and its bias."""
-    return all(
+    readers = [(node, index) for node, index in uses(value) if node in nodes]
+    return bool(readers) and all(
         node.op_type == "MultiHeadAttention" and index in _CACHE_SLOTS and operand(node, _BIAS_SLOT)
-        for node, index in uses(value)
-        if node in nodes
+        for node, index in readers
     )
 
 

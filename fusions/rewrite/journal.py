@@ -41,6 +41,8 @@ class Journal:
     held: int = 0
     """The bytes of computed constants that are in memory."""
 
+    inputs_read: dict[ir.Graph, set[ir.Value]] = dataclasses.field(default_factory=dict)
+    """Those of the original, for each graph that a run may take."""
     counts_on_names: bool = False
     counts_on_lengths: bool = False
     """Whether some rewrite may rest on each of the `Assumptions`."""

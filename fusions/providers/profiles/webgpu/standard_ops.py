@@ -1,7 +1,6 @@
 """Hazards of standard operators, other than those that slide a window."""
 
 from fusions.analysis import dims
-from fusions.analysis.axes import softmax_axis
 from fusions.analysis.fact import Site, paired
 from fusions.graph import Type
 from fusions.providers.hazard import (
@@ -147,12 +146,10 @@ def empty_input(node: Site, on: Device) -> Answer:
 
 @hazard("Softmax", error="crashed|dispatch|by zero", rare=True, ways=_AROUND_EMPTY, weakness=EMPTY)
 def empty_softmax(node: Site, on: Device) -> list[Bound]:
-    """The kernel crashes on rows without elements, and fails on any empty tensor unless the rows
-    lie along the last axis."""
-    shape = node.shape()
-    is_last = softmax_axis(node) == len(shape) - 1
-    violation = "a Softmax has no elements; --level 1 lifts that"
-    return has_elements(node, violation, *(shape[-1:] if is_last else shape))
+    """The kernel fails on an empty tensor, and crashes if its rows have no elements."""
+    return has_elements(
+        node, "on a GPU a Softmax has no elements; --level 1 lifts that", *node.shape()
+    )
 
 
 @hazard("MatMul", error="broadcast", rare=True, ways=(Way.ANOTHER_AXIS,), weakness=EMPTY)
