@@ -141,11 +141,11 @@ def spoilt(result, rng):
     content = onnx.numpy_helper.to_array(tensor).copy()
     change = pick(rng, ["scale", "swap", "zero"])
     if change == "scale":
-        content[..., ::2] *= 1.5
+        content[..., ::2] *= 1.2
     elif change == "swap":
         content[..., :8] = content[..., 7::-1]
     else:
-        content[..., rng.integers(content.shape[-1])] = 0
+        content[..., rng.integers(8) :: 8] = 0
     tensor.CopyFrom(onnx.numpy_helper.from_array(content, tensor.name))
     return model
 

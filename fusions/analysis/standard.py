@@ -89,5 +89,6 @@ def _from_proto(found: onnx.TypeProto, site: Site, output: int, meanings: dict[s
         else meanings.get(dim.dim_param)
         for dim in tensor.shape.dim
     ]
-    agreed = site.node.op_type in AGREED
+    op = site.node.op_type
+    agreed = op in AGREED and (op, output) != ("Attention", 3)  # onnx counts no keys in the scores.
     return Fact(dtype, site.named(lengths if agreed else [None] * len(lengths), output))

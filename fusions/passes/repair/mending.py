@@ -47,7 +47,7 @@ def worth_repairing(m: Match) -> list[Finding]:
         if (each.profile in m.target.required or not each.hazard.costly)
         and (
             each.answer is Answer.YES
-            or (is_ordinary(m, each) if each.bounds else not each.hazard.rare)
+            or (not each.hazard.rare and (not each.bounds or is_ordinary(m, each)))
         )
     ]
 
