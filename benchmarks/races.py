@@ -27,6 +27,8 @@ MORE_SIZES = {
     "smollm": {**_GENERATE, "cache 1,024": Sizes(past=1024, padded=False)},
 }
 
+_NVIDIA = {"adapter": "nvidia", "runtime": "onnxruntime@1.32"}
+
 
 def _ours(name, setup=GPU, **options):
     return fusions.optimize(MODELS[name].fetch(), setup.provider, **options).model, setup
@@ -40,7 +42,7 @@ def _rivals(name, setup=GPU):
 
 def _against_peers(names):
     for name in names:
-        entries = _rivals(name) | {"fusions": _ours(name), "nvidia": _ours(name, adapter="nvidia")}
+        entries = _rivals(name) | {"fusions": _ours(name), "nvidia": _ours(name, **_NVIDIA)}
         yield Race(name, entries, {"usual": MODELS[name].sizes, **MORE_SIZES.get(name, {})})
 
 
@@ -55,7 +57,7 @@ def others():
 def capture():
     fixed = {"batch_size": 1, "sequence_length": 128}
     setup = Setup(WEBGPU, graph_capture=True)
-    ours = _ours("minilm", setup, dims=fixed, adapter="nvidia", graph_capture=True)
+    ours = _ours("minilm", setup, dims=fixed, graph_capture=True, **_NVIDIA)
     yield Race("minilm", _rivals("minilm") | {"fusions": ours}, {"usual": SUITE["minilm"].sizes})
 
 

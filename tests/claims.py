@@ -54,8 +54,11 @@ def check_claims(model, feed, outputs):
                 * float(np.abs(content[np.isfinite(content)]).max(initial=0))
                 * (content.dtype.kind == "f")
             )
-            assert bounds[0] - slack <= content.min() <= content.max() <= bounds[1] + slack, (
-                f"{where} {bounds}"
-            )
+            assert (
+                bounds[0] - slack
+                <= content.min().item()
+                <= content.max().item()
+                <= bounds[1] + slack
+            ), f"{where} {bounds}"
         count += len(claims)
     return count

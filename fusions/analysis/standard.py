@@ -89,6 +89,7 @@ def _from_proto(found: onnx.TypeProto, site: Site, output: int, meanings: dict[s
         else meanings.get(dim.dim_param)
         for dim in tensor.shape.dim
     ]
-    op = site.node.op_type
-    agreed = op in AGREED and (op, output) != ("Attention", 3)  # onnx counts no keys in the scores.
+    agreed = site.node.op_type in AGREED
+    if site.node.op_type == "Attention":  # onnx takes a length that it does not know for 0.
+        agreed, lengths = output < 3, [length or None for length in lengths]
     return Fact(dtype, site.named(lengths if agreed else [None] * len(lengths), output))

@@ -101,7 +101,8 @@ def _gathers_inputs(node: ir.Node, placement: Placement) -> bool:
         cast = sole_reader(cast.outputs[0])
     if cast is None or kind(cast) != "Cast" or attribute(cast, "to") != Type.INT32:
         return False
-    return all(kind(reader) in ("Split", "Slice") for reader, _ in uses(cast.outputs[0]))
+    parts = uses(cast.outputs[0])
+    return all(kind(reader) in ("Split", "Slice", "Gather") and not slot for reader, slot in parts)
 
 
 def _fallbacks(nodes: list[ir.Node], placement: Placement, is_result: bool) -> list[Fallback]:
