@@ -45,6 +45,7 @@ def test_snippets(page, tmp_path, request):
         execute(tmp_path, sys.executable, "-m", "pytest", "--update-op-counts", "test_page.py")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_examples(example, tmp_path):
     if "import torch" in example.read_text():

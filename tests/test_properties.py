@@ -130,7 +130,14 @@ def holds_on_device(child, model, feed, wanted):
     return True
 
 
-@pytest.mark.parametrize(("generate", "quick"), [(near_pattern, 900), (grown, 120)])
+@pytest.mark.parametrize(
+    ("generate", "quick"),
+    [
+        (near_pattern, 400),
+        (grown, 120),
+        pytest.param(near_pattern, 900, marks=pytest.mark.extended),
+    ],
+)
 def test_values_hold(generate, quick, child, seeds):
     compared = sum(check(child, generate(child, seed), seed) for seed in seeds(quick))
     print(f"{compared} valid graphs")

@@ -60,6 +60,7 @@ def test_the_onnx_packages_own_cases(ep, child):
     assert compared > 1500
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("ep", ["webgpu", "cpu"])
 def test_onnx_runtimes_optimizer_models(ep, ort_suite, child):
     paths = sorted(ort_suite.glob("models/**/*.onnx"))
