@@ -11,7 +11,18 @@ from fusions.analysis.dims import Dim
 from fusions.analysis.fact import Site
 from fusions.analysis.windows import padded_windows, pads_itself, resized_axes, windows
 from fusions.graph import Type, array, operands, producer
-from fusions.providers.hazard import Answer, Device, all_of, any_of, differs, equals, fused
+from fusions.providers.hazard import (
+    FP16_STATISTICS,
+    Answer,
+    Catalogue,
+    Device,
+    Way,
+    all_of,
+    any_of,
+    differs,
+    equals,
+    fused,
+)
 
 CONVOLUTIONS = ("Conv", fused("FusedConv"))
 POOLS = ("MaxPool", "AveragePool")
@@ -24,6 +35,8 @@ MAPPING = ("ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum")
 """They change each element, besides adding them up."""
 
 _EXACT_TERMS, _LONG_AXIS = 256, 1024
+
+AROUND_EMPTY = (Way.PRECOMPUTED, Way.ONE_MORE_ROW)
 
 
 def is_empty(node: Site, shape: tuple[Dim, ...]) -> Answer:
@@ -181,3 +194,12 @@ def blocked_vector(node: Site, on: Device) -> bool:
 def inner_ellipsis(node: Site, on: Device) -> bool:
     """The kernel is wrong for an ellipsis that comes after a named axis."""
     return re.search(r"\w *\.", node.attribute("equation")) is not None
+
+
+def enter_reduction_faults(hazard: Catalogue) -> None:
+    """Both backends have these with the same symptoms and repairs, in every release."""
+    hazard(*SUMMING, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(fp16_sums)
+    hazard(*SUMS, ways=(Way.IN_FP32,))(fp16_long_sums)
+    hazard("Sqrt", ways=(Way.CHAIN_IN_FP32,), weakness=FP16_STATISTICS)(fp16_variance)
+    hazard("ReduceLogSumExp", ways=(Way.FORMULA, Way.ON_CPU))(unshifted_exponentials)
+    hazard(*MAPPING, ways=(Way.ANOTHER_AXIS,))(idle_reduction)

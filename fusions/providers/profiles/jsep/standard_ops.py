@@ -11,7 +11,6 @@ from fusions.graph import Type
 from fusions.providers.hazard import (
     APPROXIMATION,
     EMPTY,
-    FP16_STATISTICS,
     Answer,
     Catalogue,
     Device,
@@ -20,13 +19,8 @@ from fusions.providers.hazard import (
 from fusions.providers.profiles import shared
 
 hazard = Catalogue()
-_AROUND_EMPTY = (Way.PRECOMPUTED, Way.ONE_MORE_ROW)
 
-hazard(*shared.SUMMING, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(shared.fp16_sums)
-hazard(*shared.SUMS, ways=(Way.IN_FP32,))(shared.fp16_long_sums)
-hazard("Sqrt", ways=(Way.CHAIN_IN_FP32,), weakness=FP16_STATISTICS)(shared.fp16_variance)
-hazard("ReduceLogSumExp", ways=(Way.FORMULA, Way.ON_CPU))(shared.unshifted_exponentials)
-hazard(*shared.MAPPING, ways=(Way.ANOTHER_AXIS,))(shared.idle_reduction)
+shared.enter_reduction_faults(hazard)
 hazard("Softmax", ways=(Way.FLATTENED,))(shared.old_softmax)
 hazard(*shared.LAYER_NORMS, error="must match", rare=True, ways=(Way.FULL_OPERANDS,))(
     shared.broadcast_scale
@@ -169,7 +163,7 @@ def blocks_on_negative_axis(node: Site, on: Device) -> bool:
     error="failed",
     rare=True,
     costly=True,
-    ways=_AROUND_EMPTY,
+    ways=shared.AROUND_EMPTY,
     weakness=EMPTY,
 )
 def empty_input(node: Site, on: Device) -> Answer:
@@ -177,7 +171,7 @@ def empty_input(node: Site, on: Device) -> Answer:
     return shared.is_empty(node, node.shape())
 
 
-@hazard("Softmax", error="failed", rare=True, costly=True, ways=_AROUND_EMPTY, weakness=EMPTY)
+@hazard("Softmax", error="failed", rare=True, costly=True, ways=shared.AROUND_EMPTY, weakness=EMPTY)
 def empty_softmax(node: Site, on: Device) -> Answer | bool:
     """The kernel fails on an empty tensor, unless the rows lie along the last axis."""
     return softmax_axis(node) < len(node.shape()) - 1 and shared.is_empty(node, node.shape())

@@ -5,7 +5,6 @@ from fusions.analysis.fact import Site, paired
 from fusions.graph import Type
 from fusions.providers.hazard import (
     EMPTY,
-    FP16_STATISTICS,
     Answer,
     Bound,
     Catalogue,
@@ -22,13 +21,8 @@ from fusions.providers.profiles import shared
 
 hazard = Catalogue()
 _NO_SHADER, _BUFFERS = "raw_hash_map|ShaderModule", "storage buffers"
-_AROUND_EMPTY = (Way.PRECOMPUTED, Way.ONE_MORE_ROW)
 
-hazard(*shared.SUMMING, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(shared.fp16_sums)
-hazard(*shared.SUMS, ways=(Way.IN_FP32,))(shared.fp16_long_sums)
-hazard("Sqrt", ways=(Way.CHAIN_IN_FP32,), weakness=FP16_STATISTICS)(shared.fp16_variance)
-hazard("ReduceLogSumExp", ways=(Way.FORMULA, Way.ON_CPU))(shared.unshifted_exponentials)
-hazard(*shared.MAPPING, ways=(Way.ANOTHER_AXIS,))(shared.idle_reduction)
+shared.enter_reduction_faults(hazard)
 hazard("Softmax", error="component", ways=(Way.FLATTENED,))(shared.old_softmax)
 hazard(*shared.LAYER_NORMS, error="must match", rare=True, ways=(Way.FULL_OPERANDS,))(
     shared.broadcast_scale
@@ -120,7 +114,7 @@ def recurrent_buffers(node: Site, on: Device) -> bool:
     *("DequantizeLinear", "InstanceNormalization", "TopK"),
     error="Invalid dispatch group size",
     rare=True,
-    ways=_AROUND_EMPTY,
+    ways=shared.AROUND_EMPTY,
     weakness=EMPTY,
 )
 @hazard(
@@ -128,7 +122,7 @@ def recurrent_buffers(node: Site, on: Device) -> bool:
     name="empty-extreme",
     error="null or empty",
     rare=True,
-    ways=_AROUND_EMPTY,
+    ways=shared.AROUND_EMPTY,
     weakness=EMPTY,
 )
 @hazard(
@@ -136,7 +130,7 @@ def recurrent_buffers(node: Site, on: Device) -> bool:
     name="empty-scatter",
     error="crashed|dispatch",
     rare=True,
-    ways=_AROUND_EMPTY,
+    ways=shared.AROUND_EMPTY,
     weakness=EMPTY,
 )
 def empty_input(node: Site, on: Device) -> Answer:
@@ -144,7 +138,9 @@ def empty_input(node: Site, on: Device) -> Answer:
     return shared.is_empty(node, node.shape())
 
 
-@hazard("Softmax", error="crashed|dispatch|by zero", rare=True, ways=_AROUND_EMPTY, weakness=EMPTY)
+@hazard(
+    "Softmax", error="crashed|dispatch|by zero", rare=True, ways=shared.AROUND_EMPTY, weakness=EMPTY
+)
 def empty_softmax(node: Site, on: Device) -> list[Bound]:
     """The kernel fails on an empty tensor, and crashes if its rows have no elements."""
     return has_elements(
