@@ -11,6 +11,7 @@ from fusions.providers.loaders import loaders
 from fusions.providers.placement import OLDEST_RUNTIME
 from fusions.providers.releases import Release
 from fusions.rewrite import checks
+from fusions.rewrite.own_memory import protect_uploads
 from fusions.rewrite.workspace import Workspace
 from fusions.structure import check_arguments, put_in_order
 
@@ -45,6 +46,7 @@ def finish(workspace: Workspace, interface: Interface) -> Release | None:
     model = workspace.model
     make_runnable(workspace)
     checks.add(workspace)
+    protect_uploads(workspace)
     try:
         put_in_order(model)
         check_arguments(model)

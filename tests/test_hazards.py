@@ -8,7 +8,7 @@ from hazard_samples import SAMPLES
 from helpers import ROOT
 
 import fusions
-from fusions.providers import names
+from fusions.providers import names, overtaking
 from fusions.providers.hazard import Way
 from fusions.providers.profiles import PROFILES
 from fusions.runtime.local import Local
@@ -34,7 +34,8 @@ def plugin(webgpu, cpu):
 
 def test_no_sample_is_left_over():
     files = (ROOT / "tests" / "faults").glob("*/*")
-    assert sorted(f"{each.parent.name}/{each.stem}" for each in files) == sorted(map(str, SAMPLES))
+    wanted = sorted([*map(str, SAMPLES), f"js/{overtaking.NAME}"])
+    assert sorted(f"{each.parent.name}/{each.stem}" for each in files) == wanted
 
 
 def test_every_way_serves_some_hazard():

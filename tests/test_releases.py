@@ -1,13 +1,18 @@
 """Results on the real packages of old releases. `--all-releases` runs every one that is known."""
 
+import functools
+
 import models
 import pytest
 from hazard_samples import SAMPLES
 from release_matrix import SIZES, Case, backends, broken_promises, goldens, whole_models
 
 import fusions
+from fusions.probe.campaign import has_fp16
 from fusions.providers import names
 from fusions.providers.releases import WEB
+from fusions.runtime.places import Place
+from fusions.runtime.runner import Setup
 
 pytestmark = pytest.mark.extended
 
@@ -33,10 +38,15 @@ def is_silent(outcome):
     return isinstance(outcome, str) or "the runtime ignored an error" in str(outcome)
 
 
-def can_run(model, backend):
-    """Chromium's software adapter has no fp16."""
+@functools.cache
+def takes_fp16(runner, provider):
+    """Chromium's software adapter does not."""
+    return has_fp16(Place(runner, Setup(provider)))
+
+
+def can_run(model, runner, backend):
     is_half = any(each.type.tensor_type.elem_type == 10 for each in model.graph.input)
-    return not (is_half and backend.package == WEB and backend.provider != names.CPU)
+    return not is_half or takes_fp16(runner, backend.provider)
 
 
 def test_whole_models(backend, runner_of, request):
@@ -52,7 +62,7 @@ def test_goldens(backend, runner_of, request):
     runner, cases = runner_of(backend.runtime), goldens()
     if not request.config.getoption("--all-releases"):
         cases = cases[sorted(IN_PYTHON).index(str(backend)) :: 3]
-    usable = (case for case in cases if can_run(case.model, backend) and case.truth)
+    usable = (case for case in cases if can_run(case.model, runner, backend) and case.truth)
     faults = [x for case in usable for x in broken_promises(case, backend, runner)]
     assert not faults, "\n".join(faults)
 
@@ -65,7 +75,7 @@ def test_hazards(backend, runner_of):
         model, is_large = sample.case.model, "oversized" in str(sample)
         if sample.provider != backend.provider or sample.needs_capture or is_large:
             continue
-        if str(backend) == "onnxruntime@1.32-webgpu" or not can_run(model, backend):
+        if str(backend) == "onnxruntime@1.32-webgpu" or not can_run(model, runner, backend):
             continue
         outcome = sample.outcome(runner)
         if not sample.hazards_in(model, backend.release) and is_silent(outcome):

@@ -167,7 +167,7 @@ class Facts(dict[ir.Value | None, Fact]):
     def _remembered(self, site: Site) -> list[Fact]:
         """The layers of a model ask the same questions, so exact answers are kept."""
         node, sizes = site.node, site.sizes
-        if node.op_type in _READS_FLOATS or kind(node) not in SHAPE_RULES:
+        if node.op_type in _READS_CONSTANTS or kind(node) not in SHAPE_RULES:
             return self._operator(site)
         settings = [(name, each.value) for name, each in node.attributes.data.items()]
         key = (site.signature, sizes, len(node.outputs), *map(id, site.facts), *settings)
@@ -213,7 +213,7 @@ class Facts(dict[ir.Value | None, Fact]):
         return Fact(fact.dtype, fact.shape, items)
 
 
-_READS_FLOATS = frozenset({"Resize", "Upsample"})
+_READS_CONSTANTS = frozenset({"Resize", "Upsample", "Compress"})
 """Their rules look at a constant that no fact describes."""
 
 

@@ -11,7 +11,7 @@ from fusions.analysis.fact import Site, normalize, paired, register
 from fusions.analysis.operators import ATTENTION, BROADCASTS, NORMS, REDUCTIONS, UNARY
 from fusions.analysis.sizes import LONGEST, Sizes
 from fusions.analysis.windows import WINDOW_RULES
-from fusions.graph import Type
+from fusions.graph import Type, array, attribute, producer
 
 SHAPE_RULES: dict[str, Callable[[Site], Shape | list[Shape | None]]] = dict(WINDOW_RULES)
 """A rule returns the first output's shape, or a list for several outputs."""
@@ -275,6 +275,18 @@ def _slice(site: Site) -> Shape:
     return site.named(shape)
 
 
+@_rule("Compress")
+def _compress(site: Site) -> Shape:
+    if site.attribute("axis") is None:
+        return (site.unknown(0),)
+    shape: list[Dim | None] = list(site.shape())
+    axis, condition = site.axis(None, len(shape)), site.value("condition")
+    filling = producer(condition, "ConstantOfShape")
+    flags = array(condition) if filling is None else attribute(filling, "value").numpy()
+    keeps_all = flags is not None and flags.all() and site.shape("condition") == (shape[axis],)
+    return site.named([n if keeps_all or at != axis else None for at, n in enumerate(shape)])
+
+
 @_rule("Range")
 def _range(site: Site) -> Shape:
     if any(fact is None or fact.items is None for fact in site.facts):
@@ -344,10 +356,13 @@ def _multi_head_attention(site: Site) -> list[Shape | None]:
     shapes: list[Shape | None] = [
         (batch, length, dims.product(values[1::2] if len(values) == 4 else values[2:]))
     ]
-    if site.has("past_key") and not site.has("past_sequence_length") and len(values) == 3:
-        for _, heads, past, size in (site.shape("past_key", 4), site.shape("past_value", 4)):
-            shapes.append((batch, heads, past + values[1], size))
-    return shapes
+    if not site.has("past_key"):
+        return [*shapes, None, None, (batch, site.count("num_heads"), length, values[-2])]
+    if site.has("past_sequence_length") or len(values) != 3 or not site.result("present_value"):
+        return shapes
+    for _, heads, past, size in (site.shape("past_key", 4), site.shape("past_value", 4)):
+        shapes.append((batch, heads, past + values[1], size))
+    return [*shapes, (batch, site.count("num_heads"), length, past + values[1])]
 
 
 @_rule(*_fused("GroupQueryAttention"))

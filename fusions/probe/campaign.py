@@ -131,7 +131,7 @@ class _Campaign:
         self._plan, self._trial = plan, trial
         table, release = trial.profile.whole_table(), trial.profile.release
         assert table is not None and release is not None
-        opset, fp16 = loaders()[release].opset, _has_fp16(trial.device)
+        opset, fp16 = loaders()[release].opset, has_fp16(trial.device)
         self._generator = Generator(table, opset, fp16=fp16, only=plan.ops)
         self.findings = Findings(where if fp16 else f"{where}, no fp16", self._generator.uncovered)
 
@@ -182,7 +182,7 @@ class _Campaign:
         return dice.rolled
 
 
-def _has_fp16(device: Place) -> bool:
+def has_fp16(device: Place) -> bool:
     """Raise `RunError` if the device runs nothing at all."""
 
     def negated(name: str, dtype: type) -> Outcome:

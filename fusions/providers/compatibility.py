@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from fusions.analysis.facts import Facts
 from fusions.analysis.schemas import signature_of
 from fusions.graph import walk
 from fusions.providers import names
@@ -22,9 +23,8 @@ def oldest_runtime(placement: Placement) -> Release | None:
 
     None if not even the newest does.
     """
-    model, target = placement.facts.model, placement.target
-    cpu, oldest = profile_of(names.CPU), None
-    nodes = list({_form(node, placement): node for node in walk(model.graph)}.values())
+    target, cpu, oldest = placement.target, profile_of(names.CPU), None
+    nodes = forms(placement.facts)
     faulty = _faulty_releases(placement)
     for release in reversed(cpu.releases):
         device = (
@@ -57,9 +57,14 @@ def objections(
             yield f"{node.op_type}: {reason}"
 
 
-def _form(node: ir.Node, placement: Placement) -> object:
-    types = (placement.facts[value].dtype for value in (*node.inputs, *node.outputs))
-    return node.domain, node.op_type, len(node.inputs), *node.attributes, *types
+def forms(facts: Facts) -> list[ir.Node]:
+    """Return one node for each form that a kernel table tells apart."""
+
+    def form(node: ir.Node) -> object:
+        types = (facts[value].dtype for value in (*node.inputs, *node.outputs))
+        return node.domain, node.op_type, len(node.inputs), *node.attributes, *types
+
+    return list({form(node): node for node in walk(facts.model.graph)}.values())
 
 
 def _faulty_releases(placement: Placement) -> set[Release]:

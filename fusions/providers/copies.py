@@ -25,11 +25,14 @@ class Copy(NamedTuple):
 
 def copies(placement: Placement) -> list[Copy]:
     """Return the copies in every graph, subgraphs included, in the order of first use."""
+    return [c for graph in graphs(placement.facts.model.graph) for c in copies_in(graph, placement)]
+
+
+def copies_in(graph: ir.Graph, placement: Placement) -> list[Copy]:
     found = []
-    for graph in graphs(placement.facts.model.graph):
-        for value in dict.fromkeys(v for node in graph for v in node.inputs if v is not None):
-            if not (value.is_initializer() or becomes_initializer(value.producer())):
-                found += copies_of(value, graph, placement)
+    for value in dict.fromkeys(v for node in graph for v in node.inputs if v is not None):
+        if not (value.is_initializer() or becomes_initializer(value.producer())):
+            found += copies_of(value, graph, placement)
     return found
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from fusions.providers import names
+from fusions.providers import names, overtaking
 from fusions.providers.hazard import Hazard, Way
 from fusions.providers.profile import Profile
 
@@ -18,6 +18,14 @@ _NOTATION = """\
 Each links to a small model in ONNX's text format that shows it. The model's `# feed:` line gives
 every input as values, or as a shape and a range to draw from. Compare the provider with the CPU.
 """
+_BETWEEN_KERNELS = """\
+## Between kernels
+
+{}, on JSEP from 1.21. **Wrong values.** {}
+The repair hides the upload's shape from the runtime, so that it gets memory of its own: an axis
+gets a name that nothing else has or, if all sizes are fixed, the tensor passes through a Compress.
+Where that would slow native WebGPU, a result for it stops on JSEP instead.
+"""
 
 
 def markdown(profiles: Iterable[Profile], examples: Path | None) -> str:
@@ -29,11 +37,17 @@ def markdown(profiles: Iterable[Profile], examples: Path | None) -> str:
             sample = examples and examples / names.short(profile.provider) / hazard.name
             rows.append(f"| {' | '.join(_cells(hazard, sample))} |")
         parts += [f"## On {profile.title}\n", "\n".join(rows) + "\n"]
+    sample = examples and examples / "js" / overtaking.NAME
+    parts.append(_BETWEEN_KERNELS.format(_link(overtaking.NAME, sample), overtaking.EFFECT))
     return "\n".join(parts)
 
 
+def _link(name: str, sample: Path | None) -> str:
+    return f"[{name}](../{sample.as_posix()}.onnxtxt)" if sample else name
+
+
 def _cells(hazard: Hazard, sample: Path | None) -> Iterator[str]:
-    yield f"[{hazard.name}](../{sample.as_posix()}.onnxtxt)" if sample else hazard.name
+    yield _link(hazard.name, sample)
     yield ", ".join(sorted(re.sub(r".*\.", "", op) for op in hazard.ops))
     yield str(hazard.releases)
     yield f"**{'Wrong values' if hazard.silent else 'Error'}.** {hazard.effect}"

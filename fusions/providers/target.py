@@ -103,6 +103,11 @@ class Target:
         """The bystander on which a node that falls back can lead to wrong values."""
         return [each for each in self.bystanders if not each.uploads_in_order][-1:]
 
+    @property
+    def uploads_in_order(self) -> bool:
+        """Whether that holds wherever the result must run."""
+        return all(each.uploads_in_order for each in self.required)
+
     def profile_for(self, provider: str) -> Profile:
         """Return the profile by which to judge a node that has this owner."""
         if self.main is not None and provider == self.provider:

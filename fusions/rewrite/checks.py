@@ -17,6 +17,7 @@ from fusions.analysis.dims import Dim, Unknowable
 from fusions.errors import CheckError
 from fusions.graph import (
     CHECK,
+    FLOATS,
     Type,
     is_check,
     is_used,
@@ -63,6 +64,13 @@ def add(workspace: Workspace) -> None:
         _run_first(graph)
 
 
+def stop_jsep(workspace: Workspace, value: ir.Value, violation: str) -> None:
+    """Slice no elements from a tensor, with steps and without axes, which only JSEP rejects."""
+    m = _builder(workspace, min(workspace.readers(value), key=workspace.positions.__getitem__))
+    floats = value if m.dtype(value) in FLOATS else m.cast(value, Type.FLOAT)
+    _finish(workspace, m, m.op.Slice(floats, [0], [0], steps=[1]), violation)
+
+
 def described(model: ir.Model) -> list[str]:
     """Return what each check of a model says when it fails."""
     stops = (node.name or "" for node in walk(model.graph) if label(node).startswith(_STOP))
@@ -74,8 +82,9 @@ def drop_passed(workspace: Workspace) -> None:
     fixed = all(
         dims.static(workspace.facts[v].shape) is not None for v in workspace.model.graph.inputs
     )
-    for node in workspace.nodes() if fixed else ():
-        if label(node).startswith(_STOP) and _passes(workspace, node):
+    for node in workspace.nodes():
+        may_go = label(node).startswith(_STOP) and (fixed or node.op_type == "Slice")
+        if may_go and _passes(workspace, node):
             pending: list[ir.Node | None] = [node]
             while pending:
                 each = pending.pop()
@@ -85,6 +94,8 @@ def drop_passed(workspace: Workspace) -> None:
 
 
 def _passes(workspace: Workspace, stop: ir.Node) -> bool:
+    if stop.op_type == "Slice":  # Where JSEP must run the result, it gets another form instead.
+        return not workspace.target.uploads_in_order
     if _ON_GPUS in label(stop):
         return workspace.facts[stop.inputs[0]].shape == (1,)
     return _BY_NAME in label(stop) or workspace.facts[stop.inputs[1]].items == (0,)
@@ -106,8 +117,12 @@ def _finish(workspace: Workspace, m: Match, last: ir.Value, violation: str | Non
 
 
 def _release(workspace: Workspace, node: ir.Node, scores: ir.Value) -> None:
-    """The runtime frees a tensor after its last reader, and so never if it has none."""
+    """The runtime frees a tensor after its last reader, and so never if it has none. It lets
+    tensors share their memory if they are declared with one shape."""
     assert node.graph is not None
+    shape = workspace.facts[scores].shape
+    if shape and not any(leaf.is_inner for dim in shape for leaf in dims.leaves(dim)):
+        scores.shape = ir.Shape([n if isinstance(n, int) else f"{CHECK}:{n}" for n in shape])
     reader = ir.node("Shape", [scores], name=workspace.names.node(f"{CHECK}/release"))
     reader.outputs[0].name = workspace.names.value(f"{reader.name}_output")
     workspace.append(reader, node.graph)

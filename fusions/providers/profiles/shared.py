@@ -158,6 +158,11 @@ def fp16_variance(node: Site, on: Device) -> bool:
     return any(producer(mean.inputs[0], "Pow", "Mul") for mean in means)
 
 
+def fp16_squares(node: Site, on: Device) -> bool:
+    """In fp16 some adapters square the operand, which overflows from 256."""
+    return node.dtype() == Type.FLOAT16
+
+
 def unshifted_exponentials(node: Site, on: Device) -> bool:
     """The kernel does not subtract the largest element, so it overflows from 89, and from 12 in
     fp16. It also rounds integers otherwise."""
@@ -196,10 +201,11 @@ def inner_ellipsis(node: Site, on: Device) -> bool:
     return re.search(r"\w *\.", node.attribute("equation")) is not None
 
 
-def enter_reduction_faults(hazard: Catalogue) -> None:
+def enter_arithmetic_faults(hazard: Catalogue) -> None:
     """Both backends have these with the same symptoms and repairs, in every release."""
     hazard(*SUMMING, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(fp16_sums)
     hazard(*SUMS, ways=(Way.IN_FP32,))(fp16_long_sums)
     hazard("Sqrt", ways=(Way.CHAIN_IN_FP32,), weakness=FP16_STATISTICS)(fp16_variance)
     hazard("ReduceLogSumExp", ways=(Way.FORMULA, Way.ON_CPU))(unshifted_exponentials)
+    hazard("Asinh", "Acosh", ways=(Way.IN_FP32,))(fp16_squares)
     hazard(*MAPPING, ways=(Way.ANOTHER_AXIS,))(idle_reduction)

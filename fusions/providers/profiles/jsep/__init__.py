@@ -4,6 +4,7 @@ from fusions.providers import names
 from fusions.providers.profile import Profile
 from fusions.providers.profiles import common
 from fusions.providers.profiles.jsep import fused_ops, standard_ops, windows
+from fusions.providers.releases import Span
 
 PROFILE = Profile(
     names.JS,
@@ -17,4 +18,5 @@ PROFILE = Profile(
     host_outputs=common.HOST_OUTPUTS,
     leaves_shape_arithmetic=False,  # It prefers NHWC, so it is asked twice and takes all it can.
     veto=common.web_veto,
+    revisions=[(Span(last="1.20"), {"uploads_in_order": True})],
 )

@@ -20,7 +20,7 @@ from fusions.providers.profiles import shared
 
 hazard = Catalogue()
 
-shared.enter_reduction_faults(hazard)
+shared.enter_arithmetic_faults(hazard)
 hazard("Softmax", ways=(Way.FLATTENED,))(shared.old_softmax)
 hazard(*shared.LAYER_NORMS, error="must match", rare=True, ways=(Way.FULL_OPERANDS,))(
     shared.broadcast_scale

@@ -3,7 +3,7 @@
 from fusions.analysis import dims
 from fusions.analysis.dims import Dim, Unknowable
 from fusions.analysis.fact import Site
-from fusions.graph import Type, producer, sole_reader
+from fusions.graph import Type, kind, producer, sole_reader, walk
 from fusions.providers.hazard import (
     EMPTY,
     FP16_STATISTICS,
@@ -231,6 +231,15 @@ def eight_bit_experts(node: Site, on: Device) -> Answer | bool:
 def split_gelu_form(node: Site, on: Device) -> bool:
     """The kernel needs halves whose width is a multiple of 4, and does not compile in fp16."""
     return node.dtype() == Type.FLOAT16 or node.fixed(0, -1) % 8 != 0
+
+
+@hazard(fused("BiasAdd"), fused("BiasSplitGelu"), ways=(Way.FORMULA,))
+def stale_shader(node: Site, on: Device) -> bool:
+    """The kernel reuses the first shader that it compiled, whatever the type and the width of its
+    vectors."""
+    alike = (each for each in walk(on.facts.model.graph) if kind(each) == kind(node.node))
+    types = {on.facts[value].dtype for each in alike for value in each.inputs}
+    return node.fixed(0, -1) % 4 != 0 or not types <= {node.dtype()}
 
 
 @hazard(fused("BiasAdd"), error="dispatch", rare=True, ways=(Way.FORMULA,), weakness=EMPTY)

@@ -22,7 +22,7 @@ from fusions.providers.profiles import shared
 hazard = Catalogue()
 _NO_SHADER, _BUFFERS = "raw_hash_map|ShaderModule", "storage buffers"
 
-shared.enter_reduction_faults(hazard)
+shared.enter_arithmetic_faults(hazard)
 hazard("Softmax", error="component", ways=(Way.FLATTENED,))(shared.old_softmax)
 hazard(*shared.LAYER_NORMS, error="must match", rare=True, ways=(Way.FULL_OPERANDS,))(
     shared.broadcast_scale
@@ -46,6 +46,13 @@ def slice_backwards(node: Site, on: Device) -> Answer:
             if step < 0
         )
     )
+
+
+@hazard("Split", error="num_outputs", rare=True, ways=(Way.SPELT_OUT,), weakness=EMPTY)
+def empty_split(node: Site, on: Device) -> Answer | bool:
+    """The kernel does not split an empty axis into `num_outputs` parts."""
+    length = node.length(0, node.attribute("axis", 0)) if node.attribute("num_outputs") else 1
+    return equals(node, length, 0)
 
 
 @hazard("Gemm", error="crashed", ways=(Way.FULL_OPERANDS,))
