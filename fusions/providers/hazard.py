@@ -64,6 +64,7 @@ class Way(enum.Enum):
     BIAS_IN_WEIGHTS = "Make the bias one more column of the weights."
     EXPLICIT_PADDING = "State the padding that `auto_pad` amounts to."
     SEPARATE_PADDING = "Pad the image beforehand."
+    SEPARATE_CROPPING = "Crop it beforehand."
     FLOOR_MODE = "Pad the ends, so that rounding down gives the same windows."
     CROPPED = "Compute the whole result, and crop it."
     MORE_CHANNELS = "Pad the input channels to a multiple of 4."

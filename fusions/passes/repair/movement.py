@@ -9,7 +9,7 @@ from fusions.analysis.fact import Site
 from fusions.analysis.shapes import slice_bounds
 from fusions.analysis.sizes import LONGEST
 from fusions.graph import operands
-from fusions.passes.repair.pieces import Outputs, first, refitted
+from fusions.passes.repair.pieces import Ends, Outputs, first, refitted
 from fusions.rewrite import Match
 from fusions.rewrite.lengths import size, sizes
 
@@ -56,14 +56,24 @@ def padded_everywhere(m: Match, node: Site) -> Outputs:
     return m.copy(node.node, pads=sizes(m, every), axes=None)
 
 
-def gathered_pad(m: Match, node: Site) -> Outputs:
-    result, rank = first(node), len(node.shape())
+def _cropped_and_ends(m: Match, node: Site) -> tuple[ir.Value, Ends]:
+    """Apply only the negative amounts of a Pad."""
+    rank = len(node.shape())
     pads, axes = node.numbers("pads") or (), node.axes(rank) or range(rank)
-    mode = node.attribute("mode", "constant")
     ends = {axis: (pads[at], pads[at + len(axes)]) for at, axis in enumerate(axes)}
-    result = refitted(m, result, {at: (min(a, 0), min(b, 0)) for at, (a, b) in ends.items()})
-    if mode == "constant":
-        return m.copy(node.node, result, pads=[max(each, 0) for each in pads])
+    less = {axis: (min(a, 0), min(b, 0)) for axis, (a, b) in ends.items()}
+    return refitted(m, first(node), less), ends
+
+
+def separate_cropping(m: Match, node: Site) -> Outputs:
+    pads = [max(each, 0) for each in node.numbers("pads") or ()]
+    return m.copy(node.node, _cropped_and_ends(m, node)[0], pads=pads)
+
+
+def gathered_pad(m: Match, node: Site) -> Outputs:
+    if (mode := node.attribute("mode", "constant")) == "constant":
+        return separate_cropping(m, node)
+    result, ends = _cropped_and_ends(m, node)
     for axis, (before, after) in ends.items():
         if before > 0 or after > 0:
             indices = np.arange(m.fixed(m.shape(result)[axis], "padded length"))

@@ -64,6 +64,7 @@ _BUILDERS: dict[Way, Build | dict[str, Build]] = {
     Way.BIAS_IN_WEIGHTS: recurrent.bias_in_weights,
     Way.EXPLICIT_PADDING: convolutions.explicit_padding,
     Way.SEPARATE_PADDING: convolutions.separate_padding,
+    Way.SEPARATE_CROPPING: movement.separate_cropping,
     Way.FLOOR_MODE: pools.floor_mode,
     Way.CROPPED: convolutions.cropped_afterwards,
     Way.MORE_CHANNELS: convolutions.more_channels,

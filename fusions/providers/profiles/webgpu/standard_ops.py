@@ -55,6 +55,12 @@ def empty_split(node: Site, on: Device) -> Answer | bool:
     return equals(node, length, 0)
 
 
+@hazard("Pad", ways=(Way.SEPARATE_CROPPING,))
+def wrap_and_crop(node: Site, on: Device) -> bool:
+    """The kernel wraps round to elements that negative padding has removed."""
+    return node.attribute("mode") == "wrap" and min(node.numbers("pads") or [0]) < 0
+
+
 @hazard("Gemm", error="crashed", ways=(Way.FULL_OPERANDS,))
 def scalar_addend(node: Site, on: Device) -> bool:
     """The kernel crashes on an addend of rank 0."""
