@@ -19,7 +19,8 @@ _AT_ONCE = 7
 
 def ordered_slice(m: Match, node: Site) -> Outputs:
     rank = len(node.shape())
-    axes = node.axes(rank) or list(range(node.fixed("starts", 0)))
+    count = node.fixed("starts", 0) if node.has("starts") else len(node.attribute("starts"))
+    axes = node.axes(rank) or list(range(count))
     order, dtype = np.argsort(axes), node.dtype("starts") if node.has("starts") else None
 
     def sorted_(name: str) -> ir.Value | list[int] | None:

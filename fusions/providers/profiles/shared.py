@@ -163,10 +163,15 @@ def fp16_squares(node: Site, on: Device) -> bool:
     return node.dtype() == Type.FLOAT16
 
 
+def integer_power(node: Site, on: Device) -> bool:
+    """The kernel raises integers in fp32, so large results are off."""
+    return node.dtype().is_integer()
+
+
 def unshifted_exponentials(node: Site, on: Device) -> bool:
     """The kernel does not subtract the largest element, so it overflows from 89, and from 12 in
     fp16. It also rounds integers otherwise."""
-    return bool(node.numbers("axes") or reduced_axes(node))
+    return node.dtype() != Type.UINT32 and bool(node.numbers("axes") or reduced_axes(node))
 
 
 def idle_reduction(node: Site, on: Device) -> bool:
@@ -208,4 +213,5 @@ def enter_arithmetic_faults(hazard: Catalogue) -> None:
     hazard("Sqrt", ways=(Way.CHAIN_IN_FP32,), weakness=FP16_STATISTICS)(fp16_variance)
     hazard("ReduceLogSumExp", ways=(Way.FORMULA, Way.ON_CPU))(unshifted_exponentials)
     hazard("Asinh", "Acosh", ways=(Way.IN_FP32,))(fp16_squares)
+    hazard("Pow", ways=(Way.ON_CPU,))(integer_power)
     hazard(*MAPPING, ways=(Way.ANOTHER_AXIS,))(idle_reduction)

@@ -5,7 +5,7 @@ Where a shader does not compile, this backend only logs that, and gives zeros.
 
 from fusions.analysis import dims
 from fusions.analysis.axes import softmax_axis
-from fusions.analysis.fact import Site
+from fusions.analysis.fact import Site, paired
 from fusions.analysis.operators import REDUCTIONS
 from fusions.graph import Type
 from fusions.providers.hazard import (
@@ -49,8 +49,29 @@ def slice_axes_out_of_order(node: Site, on: Device) -> bool:
 
 @hazard("Slice", ways=(Way.SPELT_OUT,))
 def distant_end(node: Site, on: Device) -> bool:
-    """Before opset 10, the kernel cuts `ends` down to 32 bits."""
-    return any(abs(end) >= 2**31 for end in node.attribute("ends", ()))
+    """Before opset 10, the kernel cuts `starts` and `ends` down to 32 bits."""
+    return any(abs(n) >= 2**31 for name in ("starts", "ends") for n in node.attribute(name, ()))
+
+
+@hazard("Slice", error="negative values", ways=(Way.PRECOMPUTED,))
+def end_before_start(node: Site, on: Device) -> bool:
+    """The kernel rejects a range that ends before it starts, where it should give no elements."""
+    shape = on.facts[node.node.outputs[0]].shape
+    if 0 not in (shape or ()) or min(node.numbers("steps") or [1]) < 0:
+        return False
+    starts, ends = node.numbers("starts") or (), node.numbers("ends") or ()
+    axes = node.axes(len(node.shape())) or range(len(starts))
+    spans = (slice(a, b).indices(node.fixed(0, at)) for at, a, b in paired(axes, starts, ends))
+    return any(end < start for start, end, _ in spans)
+
+
+@hazard("Slice", error="same number of elements", ways=(Way.SPELT_OUT,))
+def implied_axes(node: Site, on: Device) -> bool:
+    """Without `axes`, the kernel wants a start for every axis."""
+    if node.has("axes") or node.attribute("axes"):
+        return False
+    count = node.fixed("starts", 0) if node.has("starts") else len(node.attribute("starts"))
+    return count < len(node.shape())
 
 
 @hazard("Slice", error="must be an array", ways=(Way.SPELT_OUT,))
@@ -135,6 +156,27 @@ def implied_output(node: Site, on: Device) -> bool:
     inputs, arrow, output = node.attribute("equation").replace(" ", "").partition("->")
     once = [letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1]
     return not output and bool(once if arrow else once != sorted(once))
+
+
+@hazard("Einsum", ways=(Way.ON_CPU,))
+def summed_axes(node: Site, on: Device) -> bool:
+    """The kernel multiplies by an operand once for each letter of it that is summed over."""
+    inputs, arrow, output = node.attribute("equation").replace(" ", "").partition("->")
+    letters = set(filter(str.isalpha, inputs))
+    summed = letters - set(output) if arrow else {x for x in letters if inputs.count(x) > 1}
+    return bool(summed) and any(len(summed & set(term)) != 1 for term in inputs.split(","))
+
+
+@hazard("Gemm", ways=(Way.IN_FP32,))
+def fp16_alpha(node: Site, on: Device) -> bool:
+    """In fp16 the shader does not compile unless `alpha` is 1."""
+    return node.attribute("alpha", 1) != 1 and node.dtype() == Type.FLOAT16
+
+
+@hazard("GridSample", ways=(Way.IN_FP32,))
+def fp16_sampling(node: Site, on: Device) -> bool:
+    """The shader does not compile in fp16."""
+    return node.dtype() == Type.FLOAT16
 
 
 @hazard("DequantizeLinear", costly=True, ways=(Way.FORMULA,))

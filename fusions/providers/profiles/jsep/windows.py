@@ -50,9 +50,15 @@ def uneven_3d_padding(node: Site, on: Device) -> bool:
     return len(node.shape("W")) == 5 and len(set(node.attribute("pads", ()))) > 1
 
 
-@hazard(*CONVOLUTIONS, *POOLS, until="1.30", ways=(Way.EXPLICIT_PADDING,))
+@hazard(*CONVOLUTIONS, error="padding parameter", ways=(Way.EXPLICIT_PADDING,))
+def lower_3d_padding(node: Site, on: Device) -> bool:
+    """Over three axes, the kernel does not know `SAME_LOWER`."""
+    return len(node.shape("W")) == 5 and node.attribute("auto_pad") == "SAME_LOWER"
+
+
+@hazard(*CONVOLUTIONS, *POOLS, until="1.27", ways=(Way.EXPLICIT_PADDING,))
 def automatic_padding(node: Site, on: Device) -> Answer | bool:
-    """With strides, the kernel works out `auto_pad` from the wrong axes."""
+    """With strides, the kernel does not round the length from which it works out `auto_pad`."""
     return pads_itself(node) and max(node.attribute("strides", [1])) > 1 and Answer.MAYBE
 
 

@@ -1,6 +1,5 @@
 """Hazards of standard operators, other than those that slide a window."""
 
-from fusions.analysis import dims
 from fusions.analysis.fact import Site, paired
 from fusions.graph import Type
 from fusions.providers.hazard import (
@@ -77,8 +76,7 @@ def fp16_threshold(node: Site, on: Device) -> bool:
 def power_by_rows(node: Site, on: Device) -> Answer | bool:
     """The shader does not compile if one operand has a single number for each row, and the rows of
     the other divide into vectors of four."""
-    facts = [each for each in node.facts if each]
-    if any(each.shape is not None and dims.product(each.shape) == 1 for each in facts):
+    if any(each and each.shape in ((), (1,)) for each in node.facts):
         return False
     widths = [node.length(index, -1) for index in range(2)]
     if 1 not in widths or widths == [1, 1]:
