@@ -91,7 +91,10 @@ class _Order:
     def _lifetime(self, value: ir.Value) -> tuple[int, int]:
         """Return the uploads that a tensor outlives, and those that wait for all its kernels."""
         placement = self._placement
-        outlives, is_done = _EVERY if value.is_graph_output() else 0, _EVERY
+        source = value.producer()
+        is_written = placement.is_on_device(value) and source and source.op_type not in RESHAPES
+        outlives = _EVERY if value.is_graph_output() else 0
+        is_done = self._waiting[source] if source and is_written else _EVERY
         for reader, index in uses(value):
             if reader.graph is self._graph and not placement.reads_on_device(reader, index):
                 continue
@@ -99,7 +102,7 @@ class _Order:
             if reader.op_type in RESHAPES and reader.graph is self._graph:
                 longer, also_done = self._lifetime(reader.outputs[0])
                 outlives, is_done = outlives | longer, is_done & also_done
-            else:
+            elif not placement.writes_to_host(reader):
                 is_done &= self._waiting.get(reader, 0)
         return outlives, is_done
 
