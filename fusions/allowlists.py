@@ -37,6 +37,7 @@ LEVEL_2: dict[str, set[str] | None] = {
     "StandardRotaryLowering": {WEBGPU, JS},
     "ForeignFusionLowering": {WEBGPU, JS},
     "IndexTabulation": {WEBGPU, JS},
+    "GridIndexingRemoval": {CPU, WEBGPU, JS},
     "EinsumLowering": {CPU, WEBGPU, JS},
     "GemmTransposeFolding": {WEBGPU},
     "GemmUnwrapping": {WEBGPU},

@@ -25,7 +25,7 @@ from fusions.providers.target import Target
 from fusions.report import notes
 from fusions.report.data import Report, Survey
 from fusions.report.survey import findings, listing, survey
-from fusions.rewrite import checks
+from fusions.rewrite import checks, input_checks
 from fusions.rewrite.journal import Journal, OutOfSteps, Step
 from fusions.rewrite.workspace import Liberties, Workspace
 
@@ -134,7 +134,7 @@ class Job:
         before = survey(workspace.placement, workspace.exposure)
         nodes = listing(workspace.placement) if all_nodes else []
         checks.drop_passed(workspace)
-        journal.inputs_read = checks.inputs_read(model)
+        journal.inputs_read = input_checks.inputs_read(model)
         pipeline.run(workspace, self._progress)
         oldest = finishing.finish(workspace, interface)
         if any(self._fixed):

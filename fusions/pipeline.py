@@ -50,6 +50,7 @@ ORDER: dict[Stage, tuple[str, ...]] = {
         "StandardRotaryLowering",
         "ForeignFusionLowering",
         "IndexTabulation",
+        "GridIndexingRemoval",
         "EinsumLowering",
         "GemmTransposeFolding",
         "GemmUnwrapping",

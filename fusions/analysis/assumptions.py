@@ -6,7 +6,9 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from fusions.analysis.operators import SELECTIONS
 from fusions.analysis.sizes import LONGEST
+from fusions.graph import subgraphs, uses
 
 Axis = tuple[str, int]
 """The name of an input, and one of its axes."""
@@ -25,13 +27,28 @@ class Assumptions:
     longest_axis: int = LONGEST
     """What integer arithmetic on sizes and positions may count on."""
 
+    sums: tuple[tuple[Axis, tuple[Axis, ...]], ...] = ()
+    """Each axis that is named as a sum, such as `past + new`, with the axes that it adds up."""
+    narrowable: frozenset[Axis] = frozenset()
+    """The axes that may be taken to be neither empty nor huge, where a proof lacks only that."""
+    image_side: int = 2048
+    """Of an ordinary image. No check may stop one."""
+
     @classmethod
-    def by_name(cls, model: ir.Model, longest_axis: int = LONGEST) -> "Assumptions":
-        """Take all axes that share a name to be equal."""
+    def by_name(cls, model: ir.Model) -> "Assumptions":
+        """Take all axes that share a name to be equal, and a sum of names to be their sum."""
         groups: dict[str, list[Axis]] = {}
         for axis, name in axis_names(model).items():
             groups.setdefault(name, []).append(axis)
-        return cls(tuple(tuple(g) for g in groups.values() if len(g) > 1), longest_axis)
+        sums = []
+        for name, axes in groups.items():
+            terms = [term.strip() for term in name.split("+")]
+            if terms[1:] and all(term in groups for term in terms):
+                sums += [(axis, tuple(groups[term][0] for term in terms)) for axis in axes[:1]]
+        if sums and any(map(subgraphs, model.graph)):
+            sums = []  # A branch is fed dummies for the inputs that it does not read.
+        same_lengths = tuple(tuple(group) for group in groups.values() if len(group) > 1)
+        return cls(same_lengths, sums=tuple(sums))
 
     def leaders(self) -> Mapping[Axis, Axis]:
         """Return, for each axis in a group, the first of that group."""
@@ -61,3 +78,28 @@ def axis_names(model: ir.Model) -> dict[Axis, str]:
         for axis, dim in enumerate(value.shape or ())
         if (name := dim_name(dim))
     }
+
+
+def never_empty(model: ir.Model) -> frozenset[Axis]:
+    """Return the axes that ordinary inputs do not leave empty: all but those of a cache."""
+    if any(map(subgraphs, model.graph)):
+        return frozenset()
+    names, inputs = axis_names(model), model.graph.inputs
+    axes = [((v.name or "", at), v) for v in inputs for at in range(len(v.shape or ()))]
+    growing = {axis for axis, v in axes if axis[1] and len(v.shape or ()) > 2 and _is_extended(v)}
+    spared = {names[axis] for axis in growing if axis in names}
+    return frozenset(a for a, _ in axes if a not in growing and names.get(a) not in spared)
+
+
+def _is_extended(value: ir.Value, depth: int = 3) -> bool:
+    return any(
+        node.op_type == "Concat"
+        or (node.op_type.endswith("Attention") and index > 2)
+        or (
+            depth > 0
+            and node.op_type in (*SELECTIONS, "Cast")
+            and not index
+            and any(_is_extended(each, depth - 1) for each in node.outputs)
+        )
+        for node, index in uses(value)
+    )

@@ -16,6 +16,23 @@ MAX_ITEMS = 64
 _ABSENT = 1 << 30
 
 
+class Detour(NamedTuple):
+    """The elements of a small tensor that holds sizes, and that is a matrix or of floats."""
+
+    numerators: Shape
+    denominator: int = 1
+    spelt_as_floats: Shape = ()
+    """The whole numbers on the way here, each of which a float must hold exactly."""
+
+    def whole(self, sizes: Sizes) -> Shape:
+        """Return what a Cast to integers gives."""
+        is_exact = all(sizes.assume_within(each, 2**23) for each in self.spelt_as_floats)
+        if not (is_exact and all(sizes.at_most(0, each) for each in self.numerators)):
+            sizes.gave_up = True
+            raise Unknowable
+        return tuple(sizes.floordiv(each, self.denominator) for each in self.numerators)
+
+
 class Fact(NamedTuple):
     dtype: Type | None = None
     shape: Shape | None = None
@@ -23,13 +40,15 @@ class Fact(NamedTuple):
     """The elements of a small integer or boolean tensor of rank 0 or 1."""
     container: bytes | None = None
     """The serialized type of a sequence, map or optional, which has none of the above."""
+    detour: Detour | None = None
 
     def joined(self, other: "Fact") -> "Fact":
         """Combine two facts about the same content, keeping the plainer of each dimension."""
         if self == other:
             return self
         shape, items = _plainer(self.shape, other.shape), _plainer(self.items, other.items)
-        return Fact(self.dtype or other.dtype, shape, items, self.container or other.container)
+        rest = self.container or other.container, self.detour or other.detour
+        return Fact(self.dtype or other.dtype, shape, items, *rest)
 
 
 UNKNOWN = Fact()

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from fusions.analysis import dims, standard
-from fusions.analysis.assumptions import Assumptions
-from fusions.analysis.dims import Dim, Shape, Unknowable
+from fusions.analysis import detours, dims, standard
+from fusions.analysis.assumptions import Assumptions, Axis
+from fusions.analysis.dims import Atom, Dim, Shape, Unknowable
 from fusions.analysis.fact import MAX_ITEMS, UNKNOWN, Fact, Site
 from fusions.analysis.items import ITEM_RULES
 from fusions.analysis.schemas import Signature, signature_of
@@ -42,10 +42,21 @@ class Facts(dict[ir.Value | None, Fact]):
         self._inferred: dict[tuple[object, ...], list[Fact]] = {}
         self._sizes = {model.graph: Sizes()}
         self._shapes_seen: set[Shape] = set()
+        self._axes: dict[Atom, Axis] = {}
         self._analyse_inputs(earlier)
         self.inputs = tuple(dict.fromkeys(self[value] for value in model.graph.inputs))
         """The different facts that the model's inputs have."""
         self._analyse(model.graph)
+        self.narrowed: dict[Axis, tuple[int, int]] = dict(earlier.narrowed) if earlier else {}
+        """The bounds that have been assumed for axes of the inputs."""
+        for atom, (low, high) in self.sizes(None).narrowed.items():
+            least, most = self.narrowed.get(self._axes[atom], (low, high))
+            self.narrowed[self._axes[atom]] = max(low, least), min(high, most)
+
+    @property
+    def shapes(self) -> set[Shape]:
+        """The shapes of all tensors that the model has had."""
+        return self._shapes_seen
 
     def __missing__(self, value: ir.Value) -> Fact:
         tensor = constant(value)
@@ -110,16 +121,23 @@ class Facts(dict[ir.Value | None, Fact]):
 
     def _analyse_inputs(self, earlier: "Facts | None") -> None:
         sizes, symbols = self.sizes(None), self.assumptions.symbols(self.model)
-        sizes.learning = True
+        sizes.learning, sums = True, dict(self.assumptions.sums)
+
+        def length(axis: Axis) -> Dim:
+            leader, name = symbols.get(axis, (axis, ""))
+            if leader in sums:
+                return sum(map(length, sums[leader]))
+            (atom,) = dims.atoms(found := sizes.unknown(leader, name, is_inner=False))
+            self._axes[atom] = leader
+            sizes.narrowable.update([atom] if leader in self.assumptions.narrowable else [])
+            return found
+
         for value in self.model.graph.inputs:
             fact = _declared(value)
             if fact.dtype is not None and value.shape is not None:
-                axes = (((value.name or "", index), dim) for index, dim in enumerate(value.shape))
                 shape = tuple(
-                    dim
-                    if isinstance(dim, int) and dim >= 0
-                    else sizes.unknown(*symbols.get(axis, (axis, "")), is_inner=False)
-                    for axis, dim in axes
+                    dim if isinstance(dim, int) and dim >= 0 else length((value.name or "", index))
+                    for index, dim in enumerate(value.shape)
                 )
                 fact = Fact(fact.dtype, shape)
                 self._shapes_seen.add(shape)
@@ -167,13 +185,14 @@ class Facts(dict[ir.Value | None, Fact]):
     def _remembered(self, site: Site) -> list[Fact]:
         """The layers of a model ask the same questions, so exact answers are kept."""
         node, sizes = site.node, site.sizes
-        if node.op_type in _READS_CONSTANTS or kind(node) not in SHAPE_RULES:
+        if node.op_type in _READS_CONSTANTS or kind(node) not in SHAPE_RULES or _is_on_detour(site):
             return self._operator(site)
         settings = [(name, each.value) for name, each in node.attributes.data.items()]
         key = (site.signature, sizes, len(node.outputs), *map(id, site.facts), *settings)
         if (found := self._inferred.get(key)) is None:
             gave_up, sizes.gave_up = sizes.gave_up, False
-            found = self._operator(site)
+            lessons, found = sizes.lessons, self._operator(site)
+            sizes.learned_late |= gave_up and sizes.lessons > lessons
             if not sizes.gave_up:
                 self._inferred[key] = found
             sizes.gave_up |= gave_up
@@ -190,6 +209,8 @@ class Facts(dict[ir.Value | None, Fact]):
             found = [Fact(*pair) for pair in zip(dtypes, _shapes(site))]
         if count and name in ITEM_RULES:
             found[0] = self._with_items(site, found[0])
+        if count and found[0].items is None and (name in detours.STARTS or _is_on_detour(site)):
+            found[0] = detours.followed(site, found[0])
         self._shapes_seen.update(fact.shape or () for fact in found)
         return found
 
@@ -213,8 +234,12 @@ class Facts(dict[ir.Value | None, Fact]):
         return Fact(fact.dtype, fact.shape, items)
 
 
-_READS_CONSTANTS = frozenset({"Resize", "Upsample", "Compress"})
+_READS_CONSTANTS = frozenset({"Resize", "Upsample", "Compress", "Range"})
 """Their rules look at a constant that no fact describes."""
+
+
+def _is_on_detour(site: Site) -> bool:
+    return any(fact and fact.detour for fact in site.facts)
 
 
 def taken_branch(node: ir.Node, facts: Facts) -> ir.Graph | None:

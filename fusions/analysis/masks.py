@@ -9,16 +9,13 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from fusions.analysis import dims
-from fusions.analysis.dims import Atom, Dim, Expr, Shape, Unknowable
+from fusions.analysis.dims import Dim, Expr, Shape, Unknowable
 from fusions.analysis.fact import Site
 from fusions.analysis.facts import Facts
-from fusions.analysis.operators import RESHAPES
-from fusions.analysis.shapes import slice_bounds
-from fusions.analysis.views import permutation
+from fusions.analysis.positions import RING, Reader, coordinates, lost
 from fusions.graph import FLOATS, Type, array, kind, operands
 
-_MOST_STEPS, _MOST_TESTS = 200, 4
+_MOST_TESTS = 4
 
 
 class Mask(NamedTuple):
@@ -71,7 +68,7 @@ _ORDERS: dict[str, Callable[[Dim, Dim], Dim]] = {
 
 def mask_of(facts: Facts, bias: ir.Value, scores: Shape) -> Mask | None:
     """Read a bias that is broadcast to [batch, heads, queries, keys]. None if it is no mask."""
-    position = [dims.of(Atom(-1 - axis, "bhqk"[axis])) for axis in range(4)]
+    position = coordinates(4)
     reader = _Reader(facts)
     try:
         cases = _as_cases(reader.broadcast(bias, position, scores))
@@ -113,60 +110,22 @@ def _band(cases: Cases, ahead: Dim, dtype: Type | None) -> tuple[float, float] |
     return first, points[seen[-1]] if seen[-1] < len(points) - 1 else math.inf
 
 
-class _Reader:
-    """Works out elements by their position. Every integer input is taken to hold ones."""
+class _Reader(Reader[Cases]):
+    """Every integer input is taken to hold ones."""
 
     def __init__(self, facts: Facts) -> None:
-        self._facts, self._steps = facts, 0
+        super().__init__(facts)
         self.padding: dict[ir.Value, None] = {}
 
-    def broadcast(self, value: ir.Value, at: Sequence[Dim], shape: Shape) -> Element:
-        own = self._shape(value)
-        pairs = list(zip(own[::-1], shape[::-1], at[::-1]))[::-1]
-        if len(own) > len(shape):
-            raise Unknowable
-        return self.element(
-            value, [0 if have == 1 else i if have == want else _lost() for have, want, i in pairs]
-        )
-
-    def element(self, value: ir.Value, at: Sequence[Dim]) -> Element:
-        self._steps += 1
-        fact, node = self._facts[value], value.producer()
-        if self._steps > _MOST_STEPS:
-            raise Unknowable
-        if fact.items is not None and len(set(fact.items)) == 1:
-            return fact.items[0]
-        if node is None:
-            return self._leaf(value)
-        site = self._facts.site(node)
-        if site is None:
-            raise Unknowable
-        name, inputs = kind(node), operands(node)
+    def _computed(self, site: Site, value: ir.Value, at: Sequence[Dim]) -> Element:
+        name, source, dtype = kind(site.node), operands(site.node)[0], self._facts[value].dtype
         if name in _ARITHMETIC:
-            given = [self.broadcast(each, at, self._shape(value)) for each in inputs]
-            return _combined(name, given, fact.dtype)
-        if name in ("Cast", "Identity", "Expand"):
-            return _converted(self.broadcast(inputs[0], at, self._shape(value)), fact.dtype)
-        return self._moved(site, value, list(at))
-
-    def _moved(self, site: Site, value: ir.Value, at: list[Dim]) -> Element:
-        name, source = kind(site.node), operands(site.node)[0]
-        if name in RESHAPES:
-            return self.element(source, self._unravelled(at, self._shape(value), site.shape()))
-        if name == "Transpose":
-            perm = permutation(site.node, self._facts)
-            return self.element(source, [at[perm.index(axis)] for axis in range(len(at))])
-        if name == "Range":
-            return site.items("start")[0] + at[0] * site.items("delta")[0]
+            return _combined(name, self._operands(site, value, at), dtype)
+        if name == "Cast":
+            return _converted(self.element(source, at), dtype)
         if name == "ConstantOfShape":
             fill = site.attribute("value")
             return _number(0 if fill is None else fill.numpy().ravel()[0].item())
-        if name == "Slice":
-            for axis, span in slice_bounds(site).items():
-                if span is None:
-                    raise Unknowable
-                at[axis] = span[0] + at[axis] * span[2]
-            return self.element(source, at)
         if name == "Trilu":
             distance = at[-1] - at[-2] - (site.items("k")[0] if site.has("k") else 0)
             kept = _test(distance if site.attribute("upper", 1) else -distance)
@@ -177,10 +136,10 @@ class _Reader:
 
     def _is_ones(self, value: ir.Value) -> bool:
         """Any selection from a tensor of ones is ones."""
-        found = _as_cases(self.element(value, [_lost() for _ in self._shape(value)]))
+        found = _as_cases(self.element(value, [lost() for _ in self._shape(value)]))
         return not found.tests and found.number({}) == 1
 
-    def _leaf(self, value: ir.Value) -> Element:
+    def _leaf(self, value: ir.Value, at: Sequence[Dim]) -> Element:
         content = array(value, limit=1 << 12)
         if content is not None and content.size and (content == content.flat[0]).all():
             return _number(content.flat[0].item())
@@ -188,23 +147,6 @@ class _Reader:
             raise Unknowable
         self.padding[value] = None
         return _number(1)
-
-    def _unravelled(self, at: list[Dim], shape: Shape, source: Shape) -> list[Dim]:
-        """Follow a reshape that only adds and drops axes of length 1; others lose the position."""
-        if [dim for dim in shape if dim != 1] != [dim for dim in source if dim != 1]:
-            return [_lost() for _ in source]
-        kept = iter(index for index, dim in zip(at, shape) if dim != 1)
-        return [0 if dim == 1 else next(kept) for dim in source]
-
-    def _shape(self, value: ir.Value) -> Shape:
-        if (shape := self._facts[value].shape) is None:
-            raise Unknowable
-        return shape
-
-
-def _lost() -> Dim:
-    """Return a coordinate about which nothing is known. What depends on it is no mask."""
-    return dims.of(Atom(-5, ""))
 
 
 def _number(number: float) -> Cases:
@@ -241,8 +183,8 @@ def _converted(element: Element, dtype: Type | None) -> Element:
 
 def _combined(name: str, given: list[Element], dtype: Type | None) -> Element:
     formulas = [each for each in given if not isinstance(each, Cases)]
-    if len(formulas) == len(given) and name in ("Add", "Sub", "Mul", "Neg"):
-        return _ARITHMETIC[name](*formulas)  # type: ignore[return-value]
+    if len(formulas) == len(given) and name in RING:
+        return RING[name](*formulas)
     if len(formulas) == len(given) and name in _ORDERS:
         return _test(_ORDERS[name](*formulas))
     parts = list(map(_as_cases, given))

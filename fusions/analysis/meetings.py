@@ -52,6 +52,10 @@ def of_axes_that_meet(facts: Facts) -> Assumptions:
         for value in node.outputs if merged else ():
             kept = counts(facts[value])
             origins[value] = {atom: axes for atom, axes in merged.items() if atom in kept}
+    summed = {axis for total, terms in assumed.sums for axis in (total, *terms)}
+    for first, *rest in (group for group in assumed.same_lengths if group[0] in summed):
+        for axis in rest:
+            leaders[leader(axis)] = leader(first)
     parts = defaultdict(list)
     for axis in leaders:
         parts[leader(axis)].append(axis)

@@ -9,22 +9,35 @@ from fusions.analysis.fact import Fact
 from fusions.analysis.facts import Facts
 from fusions.graph import FLOATS
 
-SIDE = 2048
-"""Of an image."""
 PROMPT, CONTEXT = 512, 8192
 """Tokens: for what grows with the square of their number, and for what grows in proportion."""
+_MOST_ELEMENTS = 2**30
+"""No device holds a tensor of more."""
+
+
+def image_side(facts: Facts) -> int:
+    """Lower the side of an ordinary image until a device could run the model on one."""
+    (_, sides), side = _roles(facts.inputs), facts.assumptions.image_side
+    volumes = [dims.product(shape) for shape in facts.shapes] if sides else []
+    volumes = [each for each in volumes if not any(a.is_inner for a in dims.leaves(each))]
+    for volume in volumes:
+        while side > 1 and dims.evaluate(
+            volume, {atom: side if atom in sides else 1 for atom in dims.leaves(volume)}
+        ) > _MOST_ELEMENTS:
+            side = side * 7 // 8
+    return side
 
 
 def reaches(facts: Facts, size: Dim) -> int:
     """Evaluate a size at a batch of 1."""
     batches, sides = _roles(facts.inputs)
-    tokens = dims.leaves(size) - batches - sides
+    tokens, side = dims.leaves(size) - batches - sides, facts.assumptions.image_side
 
     def at(length: int) -> int:
         # A length that the analysis lost in a model of images may count all pixels.
-        unknown = SIDE * SIDE if sides and len(tokens) == 1 else SIDE if sides else length
+        unknown = side * side if sides and len(tokens) == 1 else side if sides else length
         lengths = {atom: unknown if atom.is_inner else length for atom in tokens}
-        return dims.evaluate(size, lengths | dict.fromkeys(sides, SIDE) | dict.fromkeys(batches, 1))
+        return dims.evaluate(size, lengths | dict.fromkeys(sides, side) | dict.fromkeys(batches, 1))
 
     degree = max(
         sum(not atom.leaves.isdisjoint(tokens) for atom in m) for m in dims.terms(size) or [()]

@@ -1,5 +1,6 @@
 """Bounds on the elements of a tensor. Having bounds also means that no element is NaN."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping
 from itertools import product
@@ -8,6 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from fusions.analysis import dims
+from fusions.analysis.axes import reduced_axes
+from fusions.analysis.dims import Unknowable
 from fusions.analysis.facts import Facts
 from fusions.analysis.operators import COMPARISONS, SELECTIONS
 from fusions.analysis.sizes import LONGEST
@@ -23,6 +26,7 @@ _RISING: dict[str, Callable[[float], float]] = {
     "Tanh": np.tanh,
     "Floor": np.floor,
     "Ceil": np.ceil,
+    "Sign": lambda x: float(np.sign(x)),
     "Relu": lambda x: max(x, 0),
 }
 _CORNERS: dict[str, Callable[[float, float], float]] = {
@@ -87,7 +91,7 @@ class Ranges:
             fill = attribute(node, "value")
             numbers = [0] if fill is None else fill.numpy().ravel().tolist()
             return _hull([(each, each) for each in numbers]) if numbers else None
-        if name in ("Shape", "NonZero", "ArgMax", "ArgMin"):
+        if name in ("Shape", "NonZero", "ArgMax", "ArgMin") or (name == "TopK" and value.index()):
             return 0, LONGEST
         if name == "Concat":
             return _hull([of(index) for index in range(len(inputs))])
@@ -105,6 +109,12 @@ class Ranges:
             return each and (min(0, each[0] * count), max(0, each[1] * count))
         if name in ("ReduceMax", "ReduceMin"):
             return of(0) if all(map(sizes.positive, self._facts[inputs[0]].shape or (0,))) else None
+        if name in ("And", "Or"):
+            return _pointwise("Min" if name == "And" else "Max", [of(0), of(1)])
+        if name == "ReduceSum" and (each := of(0)) and (site := self._facts.site(node)):
+            with contextlib.suppress(Unknowable):
+                count = sizes.bounds(dims.product(site.shape()[at] for at in reduced_axes(site)))[1]
+                return min(0, each[0] * count), max(0, each[1] * count)
         if name == "Clip" and len(node.inputs) == len(inputs) == 3:
             return _pointwise("Min", [_pointwise("Max", [of(0), of(1)]), of(2)])
         if name in (*_RISING, *_CORNERS, *COMPARISONS, "Min", "Max", "Neg", "Abs", "Not"):

@@ -11,7 +11,7 @@ from fusions.analysis.fact import Site, normalize, paired, register
 from fusions.analysis.operators import ATTENTION, BROADCASTS, NORMS, REDUCTIONS, UNARY
 from fusions.analysis.sizes import LONGEST, Sizes
 from fusions.analysis.windows import WINDOW_RULES
-from fusions.graph import Type, array, attribute, producer
+from fusions.graph import Type, array, attribute, producer, scalar
 
 SHAPE_RULES: dict[str, Callable[[Site], Shape | list[Shape | None]]] = dict(WINDOW_RULES)
 """A rule returns the first output's shape, or a list for several outputs."""
@@ -107,7 +107,8 @@ def _reshaped(
         and (source is None or (axis < len(source) and not vanishes_with(source[axis], dim)))
     ]
     if doubtful and (source is None or not _zero_would_fail(sizes, source, shape, doubtful)):
-        shape = [None if axis in doubtful else dim for axis, dim in enumerate(shape)]
+        lost = [axis for axis in doubtful if not sizes.assume_positive(computed[axis])]
+        shape = [None if axis in lost else dim for axis, dim in enumerate(shape)]
     for axis, dim in enumerate(shape):
         # Nor can a length be inferred beside a 0, or be copied from beyond the source's rank.
         beyond = source is not None and axis >= len(source) and not allowzero
@@ -289,14 +290,25 @@ def _compress(site: Site) -> Shape:
 
 @_rule("Range")
 def _range(site: Site) -> Shape:
-    if any(fact is None or fact.items is None for fact in site.facts):
+    try:
+        start, end, step = (_whole_number(site, name) for name in ("start", "limit", "delta"))
+    except Unknowable:
         return (site.unknown(0),)
-    bounds = paired([0], site.items("start"), site.items("limit"), site.items("delta"))
-    ((_, start, end, step),) = bounds
     if not isinstance(step, int) or step == 0:
         return (site.unknown(0),)
     distance = site.sizes.maximum(end - start if step > 0 else start - end, 0)
     return (site.sizes.floordiv(distance + (abs(step) - 1), abs(step)),)
+
+
+def _whole_number(site: Site, name: str) -> Dim:
+    fact, number = site.fact(name), scalar(site.operand(name))
+    if number is not None and number.is_integer() and abs(number) < 2**20:
+        return int(number)
+    is_whole = fact is not None and fact.detour is not None and fact.detour.denominator == 1
+    found = fact.detour.whole(site.sizes) if is_whole and fact and fact.detour else site.items(name)
+    ((_, only),) = paired([0], found)
+    whole: Dim = only
+    return whole
 
 
 @_rule("Pad")

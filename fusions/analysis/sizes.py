@@ -1,5 +1,6 @@
 """Reasoning about symbolic dimensions: bounds, order, and the operations that are not rings."""
 
+import math
 from collections.abc import Hashable, Sequence
 
 from fusions.analysis import dims
@@ -27,6 +28,12 @@ class Sizes:
         self.gave_up = False
         """Whether some answer was less exact than it could have been, had more been known."""
         self.learned_late = False
+        self.lessons = 0
+        """How often a bound has become tighter."""
+        self.narrowable: set[Atom] = set()
+        """The lengths of which it may be assumed that they are neither 0 nor huge."""
+        self.narrowed: dict[Atom, tuple[int, int]] = {}
+        """The bounds that have been assumed for those."""
 
     def unknown(self, key: Hashable, name: str = "", *, is_inner: bool = True) -> Expr:
         """Return an axis length about which nothing is known; the same one for the same key."""
@@ -99,7 +106,19 @@ class Sizes:
         """Divide by a positive number, rounding down."""
         whole = dims.from_terms({m: c // divisor for m, c in dims.terms(dividend).items()})
         rest = dividend - whole * divisor
-        return whole if isinstance(rest, int) else whole + self._apply("floordiv", rest, divisor)
+        if isinstance(rest, int):
+            return whole
+        offset = rest.terms.get((), 0)
+        if (shared := math.gcd(divisor, *dims.terms(rest - offset).values())) > 1:
+            return whole + self.floordiv(self.floordiv(rest, shared), divisor // shared)
+        if (inner := dims.as_atom(rest - offset)) is not None and inner.op == "floordiv":
+            first = dims.number(inner.args[1])
+            return whole + self.floordiv(inner.args[0] + offset * first, first * divisor)
+        if divisor > 2 and (part := dims.divide(rest - offset, divisor - 1)) is not None:
+            return (
+                whole + part - self.floordiv(part + (divisor - 1 - offset), divisor)
+            )  # Rounds up.
+        return whole + self._apply("floordiv", rest, divisor)
 
     def broadcast(self, a: Dim, b: Dim) -> Dim:
         """Return the length that two axes give when they do broadcast."""
@@ -143,11 +162,44 @@ class Sizes:
                 least = min(low, 1) if len(length.terms) == 1 else 0
                 self._narrow(dims.of(atom), least, high if len(monomial) == 1 else LONGEST)
 
+    def assume_positive(self, length: Dim) -> bool:
+        """Take the inputs' axes in a length not to be empty, if it is then sure not to be 0."""
+        free = dims.leaves(length) & self.narrowable if self.learning else set()
+        trial = Sizes(self)
+        for atom in free:
+            trial._narrow(dims.of(atom), 1, LONGEST)
+        if not trial.positive(length):
+            return False
+        for atom in sorted(free):
+            self._assume(atom, 1, LONGEST)
+        return True
+
+    def assume_within(self, number: Dim, most: int) -> bool:
+        """Take the inputs' axes in a number to be so short that it stays within a magnitude."""
+        if max(map(abs, self.bounds(number))) <= most:
+            return True
+        free = dims.leaves(number)
+        for longest in (2**bits for bits in range(28, 15, -1)):
+            fits = max(map(abs, self.bounds(number, longest))) <= most
+            if fits and self.learning and free <= self.narrowable:
+                for atom in sorted(free):
+                    self._assume(atom, 0, longest)
+                return True
+        return False
+
+    def _assume(self, atom: Atom, low: int, high: int) -> None:
+        least, most = self.bounds(dims.of(atom))
+        if low > least or high < most:
+            least, most = self.narrowed.get(atom, (0, LONGEST))
+            self.narrowed[atom] = max(low, least), min(high, most)
+            self._narrow(dims.of(atom), low, high)
+
     def _narrow(self, length: Expr, low: int, high: int) -> None:
         offset = length.terms.get((), 0)
         known = self._known.get(length - offset)
         low, high = low - offset, high - offset
         narrowed = (max(low, known[0]), min(high, known[1])) if known else (low, high)
+        self.lessons += narrowed != known
         self.learned_late |= self.gave_up and narrowed != known
         self._known[length - offset] = narrowed
         self._bounds.clear()

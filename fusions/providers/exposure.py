@@ -86,9 +86,9 @@ class Exposure:
             return True
         hazard, provider = finding.hazard, finding.profile.provider
         is_portable = self._target.is_browser or self._target.provider is None
-        if not hazard.silent:
-            return is_portable and not hazard.costly
-        return provider not in stopped and (is_portable or provider not in self._stopped_by_model)
+        if provider in self._stopped_by_model and self._target.provider is not None:
+            return False
+        return provider not in stopped if hazard.silent else is_portable and not hazard.costly
 
     @functools.cached_property
     def _stopped_by_model(self) -> set[str]:

@@ -43,7 +43,12 @@ class Witnesses:
         return found[0] if found else None
 
     def inputs_give(self, graph: ir.Graph | None, dim: Dim) -> bool:
-        return all(self.among_inputs(graph, dims.of(atom)) for atom in dims.atoms(dim))
+        return all(
+            self.inputs_give(graph, atom.args[0])
+            if atom.op == "floordiv" and min(dims.terms(dim).values()) > 0
+            else self.among_inputs(graph, dims.of(atom))
+            for atom in dims.atoms(dim)
+        )
 
     def find(
         self, graph: ir.Graph, dim: Dim, is_ready: Callable[[ir.Value], bool]

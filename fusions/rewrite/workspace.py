@@ -13,7 +13,8 @@ from collections.abc import Hashable, Iterable, Sequence
 import onnx_ir as ir
 
 from fusions import weights
-from fusions.analysis.assumptions import Assumptions
+from fusions.analysis import ordinary
+from fusions.analysis.assumptions import Assumptions, never_empty
 from fusions.analysis.facts import Facts
 from fusions.analysis.meetings import of_axes_that_meet
 from fusions.analysis.schemas import signature_of
@@ -96,14 +97,18 @@ class Workspace:
         if self._facts is not None:
             return Facts(self.model, self._facts.assumptions, self._facts)
         main = self.target.main
-        longest = (self.liberties.checks and main and main.limits.longest_axis) or LONGEST
-        if not (self.liberties.checks and self.liberties.dim_names):
-            return Facts(self.model, Assumptions(longest_axis=longest))
-        facts = Facts(self.model, Assumptions.by_name(self.model, longest))
-        needed = of_axes_that_meet(facts)
-        return (
-            facts if needed.leaders() == facts.assumptions.leaders() else Facts(self.model, needed)
+        longest = (main and main.limits.longest_axis) or LONGEST
+        if not self.liberties.checks:
+            return Facts(self.model)
+        assumed = Assumptions.by_name(self.model) if self.liberties.dim_names else Assumptions()
+        assumed = dataclasses.replace(
+            assumed, longest_axis=longest, narrowable=never_empty(self.model)
         )
+        facts = Facts(self.model, assumed)
+        if (needed := of_axes_that_meet(facts)).leaders() != assumed.leaders():
+            facts = Facts(self.model, needed)
+        facts.assumptions = dataclasses.replace(needed, image_side=ordinary.image_side(facts))
+        return facts
 
     @functools.cached_property
     def witnesses(self) -> Witnesses:

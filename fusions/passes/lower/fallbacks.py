@@ -6,7 +6,7 @@ from functools import partial
 import onnx_ir as ir
 
 from fusions.analysis.ranges import Ranges
-from fusions.graph import is_check, kind, operands, uses
+from fusions.graph import Type, is_check, kind, operands, uses
 from fusions.passes.lower.cut import Network
 from fusions.passes.lower.retyping import attempts, is_one_size
 from fusions.providers.placement import pin
@@ -27,7 +27,10 @@ def fallback_lowering(editor: Editor) -> None:
     chosen: set[ir.Node] = set()
     for island in _islands(candidates):
         movable = {node for node in island if editor.would_apply(node, lower)}
-        chosen |= _cheapest(editor, island, movable) if editor.target.cpu_fallback else movable
+        if editor.target.cpu_fallback:
+            vanishing = {node for node in island if _narrows(editor, node, movable)}
+            movable &= _cheapest(editor, island, movable | vanishing)
+        chosen |= movable
     for node in editor.nodes() if chosen else ():
         if node in chosen:
             editor.apply(node, lower, quietly=True)
@@ -40,6 +43,12 @@ def _is_candidate(editor: Editor, node: ir.Node) -> bool:
     return editor.facts[node.outputs[0]].items is None or editor.placement.writes_to_host(node)
 
 
+def _narrows(editor: Editor, node: ir.Node, movable: set[ir.Node]) -> bool:
+    """A Cast to int32 goes away by itself, once what it reads is computed in int32."""
+    is_int32 = kind(node) == "Cast" and editor.facts[node.outputs[0]].dtype == Type.INT32
+    return is_int32 and operands(node)[0].producer() in movable
+
+
 def _lowered(m: Match, ranges: Ranges) -> Replacement:
     """Build the first attempt in which only casts and sizes are left to the CPU."""
     m.ranges_used.append(ranges)
@@ -49,10 +58,11 @@ def _lowered(m: Match, ranges: Ranges) -> Replacement:
         tensors = [node for node in needed if m.fact(node.outputs[0]).items is None]
         work = [n for n in tensors if not (kind(n) == "Cast" and n.inputs[0] in m.root.inputs)]
         read = {*outputs, *(value for node in needed for value in node.inputs)}
-        recast = kind(m.root) == "Cast" and (
-            m.input() in read or not is_one_size(m.fact(m.input()), m.opset)
+        recast = kind(m.root) == "Cast" and m.input() in (
+            *outputs,
+            *(n.inputs[0] for n in work if kind(n) == "Cast"),
         )
-        if any(map(m.placement.falls_back, work)) or m.output in read or recast:
+        if any(map(m.placement.falls_back, work)) or m.output in read or recast or not work:
             continue
         changes = dict(zip(m.root.outputs, outputs))
         if not any(

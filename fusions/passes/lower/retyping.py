@@ -6,10 +6,11 @@ from functools import partial
 
 import onnx_ir as ir
 
+from fusions.analysis.dims import Dim
 from fusions.analysis.fact import Fact
 from fusions.analysis.operators import COMPARISONS, RESHAPES, SELECTIONS
 from fusions.analysis.ranges import Ranges
-from fusions.graph import INTEGERS, Type, array, kind, operands, uses
+from fusions.graph import INTEGERS, Type, array, kind, operands, producer, uses
 from fusions.passes.lower.formulas import FORMULAS
 from fusions.passes.repair.mending import mended
 from fusions.rewrite import Match, Refusal
@@ -25,6 +26,7 @@ _EXACT_IN_FLOAT = frozenset(
     | {"GatherElements", "GatherND", "Trilu", "Pad", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin"}
 )
 _EXACT_IN_INT32 = _EXACT_IN_FLOAT | {"Add", "Sub", "Mul", "Div", "Mod", "Range", "CumSum", "Sign"}
+_EXACT_IN_INT32 |= {"ReduceSum"}
 
 
 def attempts(m: Match, ranges: Ranges) -> Iterator[Sequence[ir.Value]]:
@@ -94,7 +96,19 @@ def _narrowed(m: Match, value: ir.Value, narrower: Type, *, on_host: bool = Fals
         (item,) = m.fact(value).items or ()
         ends = (size(m, end, Type.INT32) for end in (item, item - 1))
         value = reshape(m, m.vouch(m.op.Range(*ends, -1), (1,)), m.shape(value))
+    if not on_host and (count := _places(m, value)) is not None:
+        # A device reads int64 only as the indices of a Gather.
+        value = m.op.Gather(m.op.Range(0, size(m, count, Type.INT32), 1), value)
     return m.cast(value if m.dtype(value) == Type.BOOL else m.cast(value, Type.INT32), narrower)
+
+
+def _places(m: Match, value: ir.Value) -> Dim | None:
+    """Return among how many places the device has picked the indices that a value holds."""
+    node = producer(value, "ArgMax", "ArgMin", "TopK")
+    if node is None or value is not node.outputs[-1] or not m.placement.is_on_device(value):
+        return None
+    site = m.site(node)
+    return site.length(0, site.attribute("axis", -1 if node.op_type == "TopK" else 0))
 
 
 def _restored(m: Match, new: ir.Value, old: ir.Value) -> ir.Value:

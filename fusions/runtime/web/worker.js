@@ -97,9 +97,20 @@ async function bind(session, like, resident = []) {
       if (!resident.includes(name)) read.push([name, await contentOf(tensor)]);
       else if (!session.capture) tensor.dispose();
     }
-    if (deviceError) throw Error(`the runtime ignored an error of the device: ${deviceError}`);
+    if (deviceError) throw ignored(deviceError);
     return read;
   };
+}
+
+const ignored = (message) => Error(`the runtime ignored an error of the device: ${message}`);
+
+// An error that is not asked for may arrive only after the outputs.
+async function watched(run) {
+  device?.pushErrorScope("validation");
+  const outputs = await run();
+  const error = await device?.popErrorScope();
+  if (error) throw ignored(error.message);
+  return outputs;
 }
 
 async function contentOf(tensor) {
@@ -133,7 +144,7 @@ const TASKS = {
     for (const feed of job.feeds) {
       // What follows a failure is tried again by a new worker.
       if (spoilt) break;
-      outcomes.push(await run(feed).catch(failure));
+      outcomes.push(await watched(() => run(feed)).catch(failure));
     }
     // The runtime keeps its device for as long as any session lives.
     if (session.keepDevice) keeper ??= session;
