@@ -51,6 +51,7 @@ ORDER: dict[Stage, tuple[str, ...]] = {
         "ForeignFusionLowering",
         "IndexTabulation",
         "GridIndexingRemoval",
+        "CastHoisting",
         "EinsumLowering",
         "GemmTransposeFolding",
         "GemmUnwrapping",
@@ -68,6 +69,7 @@ ORDER: dict[Stage, tuple[str, ...]] = {
     ),
     Stage.CHOOSE: ("AttentionLowering",),
     Stage.MERGE: (
+        "RowFlattening",
         "BiasGeluFusion",
         "BiasFastGeluFusion",
         "SkipLayerNormFusion",

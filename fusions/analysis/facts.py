@@ -115,6 +115,9 @@ class Facts(dict[ir.Value | None, Fact]):
         wide = dtype.bitwidth >= 32 and low >= limits.min
         if wide and any(dims.divide(volume, dim) for volume in volumes):
             return True
+        lengths = {length for shape in self._shapes_seen for length in shape} if wide else ()
+        if any(sizes.at_most(dim, length, effort=0) for length in lengths):
+            return True
         sizes.gave_up = True
         sizes.learned_late |= wide and sizes.learning  # A later tensor may yet show that it fits.
         return False

@@ -21,9 +21,13 @@ def image_side(facts: Facts) -> int:
     volumes = [dims.product(shape) for shape in facts.shapes] if sides else []
     volumes = [each for each in volumes if not any(a.is_inner for a in dims.leaves(each))]
     for volume in volumes:
-        while side > 1 and dims.evaluate(
-            volume, {atom: side if atom in sides else 1 for atom in dims.leaves(volume)}
-        ) > _MOST_ELEMENTS:
+        while (
+            side > 1
+            and dims.evaluate(
+                volume, {atom: side if atom in sides else 1 for atom in dims.leaves(volume)}
+            )
+            > _MOST_ELEMENTS
+        ):
             side = side * 7 // 8
     return side
 

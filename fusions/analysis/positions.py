@@ -1,5 +1,6 @@
 """An element of an integer tensor, as a formula of its position and of the model's sizes."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
@@ -77,6 +78,15 @@ class Reader(Generic[E]):
                     raise Unknowable
                 at[axis] = span[0] + at[axis] * span[2]
             return self.element(source, at)
+        if name == "Tile":
+            lengths = zip(at, site.shape(), self._shape(value))
+            return self.element(source, [_wrapped(*each) for each in lengths])
+        if name == "Split":
+            axis, earlier = site.axis(0, len(at)), node.outputs[: value.index()]
+            at[axis] += sum(self._shape(each)[axis] for each in earlier)
+            return self.element(source, at)
+        if name in ("Gather", "GatherND") and array(node.inputs[1]) is not None:
+            return self.element(source, _looked_up(site, at))
         return self._joined(site, at) if name == "Concat" else self._computed(site, value, at)
 
     def _joined(self, site: Site, at: list[Dim]) -> Dim | E:
@@ -127,12 +137,40 @@ class Indices(Reader[Dim]):
         return given[0] if name == "Cast" else RING[name](*given)
 
 
+def _wrapped(place: Dim, length: Dim, tiled: Dim) -> Dim:
+    if length == tiled:
+        return place
+    return 0 if length == 1 else dims.number(place) % dims.number(length)
+
+
+def _looked_up(site: Site, at: list[Dim]) -> list[Dim]:
+    """Follow a position through constant indices."""
+    indices, shape = np.asarray(array(site.value("indices"))), site.shape()
+    if site.attribute("batch_dims"):
+        raise Unknowable
+    is_plain = site.node.op_type == "Gather"
+    first = site.axis(0, len(shape)) if is_plain else 0
+    last = first + indices.ndim - (not is_plain)
+    found = np.atleast_1d(indices[tuple(map(dims.number, at[first:last]))]).tolist()
+    places = [each + length if each < 0 else each for each, length in zip(found, shape[first:])]
+    return [*at[:first], *places, *at[last:]]
+
+
 def _unravelled(at: list[Dim], shape: Shape, source: Shape) -> list[Dim]:
-    """Follow a reshape that only adds and drops axes of length 1; others lose the position."""
-    if [dim for dim in shape if dim != 1] != [dim for dim in source if dim != 1]:
-        return [lost() for _ in source]
-    kept = iter(index for index, dim in zip(at, shape) if dim != 1)
-    return [0 if dim == 1 else next(kept) for dim in source]
+    """Follow a reshape. Axes that it splits or joins lose their positions, unless those are
+    numbers."""
+    new = [(each, length) for each, length in zip(at, shape) if length != 1]
+    old, kept = [length for length in source if length != 1], list[Dim]()
+    while new and old and new[0][1] == old[0]:
+        kept.append(new.pop(0)[0])
+        old.pop(0)
+    place, lengths, sizes = (
+        dims.static(x) for x in ((p for p, _ in new), (n for _, n in new), old)
+    )
+    if place and lengths and sizes and math.prod(lengths) == math.prod(sizes) > 0:
+        kept += map(int, np.unravel_index(np.ravel_multi_index(place, lengths, "wrap"), sizes))
+    rest = iter(kept)
+    return [0 if length == 1 else next(rest, lost()) for length in source]
 
 
 def split_off(formula: Dim, at: Sequence[Dim]) -> tuple[Dim, list[Dim]]:

@@ -276,6 +276,14 @@ def _slice(site: Site) -> Shape:
     return site.named(shape)
 
 
+@_rule("TopK")
+def _top(site: Site) -> list[Shape | None]:
+    shape: list[Dim | None] = list(site.shape())
+    count = _target(site, 1) if site.has("K") else [site.count("k")]
+    ((_, shape[site.axis(-1, len(shape))]),) = paired([0], count)
+    return [site.named(shape)] * 2
+
+
 @_rule("Compress")
 def _compress(site: Site) -> Shape:
     if site.attribute("axis") is None:

@@ -90,6 +90,11 @@ class Sizes:
                     return True
             elif atom.op in ("min", "max") and all(proofs):
                 return True
+            elif atom.op == "floordiv":  # Rounding down loses less than the divisor.
+                dividend, divisor = atom.args
+                least = dividend - (divisor - 1) if coefficient > 0 else dividend
+                if self.at_most(0, (rest + 1) * divisor - 1 + least * coefficient, effort - 1):
+                    return True
         return False
 
     def minimum(self, a: Dim, b: Dim) -> Dim:

@@ -12,7 +12,7 @@ from fusions.analysis.fact import MAX_ITEMS, UNKNOWN, Fact, Site
 from fusions.graph import Type, array
 
 AGREED = frozenset(
-    {"Gemm", "Einsum", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "TopK"}
+    {"Gemm", "Einsum", "GatherElements", "GatherND", "ScatterElements", "ScatterND"}
     | {"ArgMax", "ArgMin", "DepthToSpace", "SpaceToDepth", "GridSample", "NonZero", "Size"}
     | {"BatchNormalization", "InstanceNormalization", "LpNormalization", "LRN", "Dropout"}
     | {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "LSTM", "GRU", "RNN"}

@@ -99,7 +99,8 @@ def _conv(site: Site) -> list[Shape | None]:
         if pads_itself(site):
             return _same_length(site, window) if window.dilation == 1 else None
         site.sizes.learn(window.length, low=window.reach - window.before - window.after)
-        return site.sizes.floordiv(window.travel, window.stride) + 1
+        site.sizes.learn(found := site.sizes.floordiv(window.travel, window.stride) + 1, low=1)
+        return found
 
     lengths = map(length, windows(site))
     return [site.named([site.length(0, 0), site.length(1, 0), *lengths])]

@@ -48,7 +48,7 @@ def add(workspace: Workspace) -> None:
     for root, bound in _bounds(workspace):
         if bound.violation not in had:
             _check_bound(workspace, root, bound)
-    for value in journal.moderate:
+    for value in (each for each in journal.moderate if each.graph is not None):
         _check_moderate(workspace, value)
     if journal.counts_on_names:
         input_checks.add(workspace, had)

@@ -16,7 +16,7 @@ from fusions.graph import (
     sole_reader,
 )
 from fusions.providers.placement import PREDICTED, PROVIDER
-from fusions.rewrite import growth, guards, safety
+from fusions.rewrite import growth, guards, order, safety
 from fusions.rewrite.journal import Step
 from fusions.rewrite.match import Match, Proposal
 from fusions.rewrite.passes import Pass
@@ -30,7 +30,8 @@ class Edit:
         self._workspace, self._match, self._pass = workspace, m, by
         self._changes = _changes(m, replacement)
         if self._changes:
-            self._before = guards.check(workspace, m, self._changes, by)
+            guards.check(workspace, m, self._changes, by)
+            self._place = order.place_for(workspace, m, self._changes)
             self._risks = safety.check(m)
             self._growth = growth.check(workspace, m, by)
 
@@ -42,7 +43,8 @@ class Edit:
         workspace, m = self._workspace, self._match
         workspace.journal.check_limit()
         self._record()
-        built = install(workspace, m, self._before)
+        built = install(workspace, m, self._place.before)
+        workspace.move(self._place.delayed, self._place.before)
         workspace.exposure.add(built)
         fresh = {value for node in built for value in node.outputs}
         disturbed: list[ir.Node | None] = [*built]

@@ -19,8 +19,8 @@ from fusions.rewrite.workspace import Workspace
 Changes = Mapping[ir.Value, ir.Value]
 
 
-def check(workspace: Workspace, m: Match, changes: Changes, by: Pass) -> ir.Node:
-    """Raise `Refusal`, or return the node before which the replacement goes."""
+def check(workspace: Workspace, m: Match, changes: Changes, by: Pass) -> None:
+    """Raise `Refusal` unless the replacement may stand for the match."""
     _check_owners(m, by)
     if by.fuses:
         _check_closed(m, changes)
@@ -33,7 +33,6 @@ def check(workspace: Workspace, m: Match, changes: Changes, by: Pass) -> ir.Node
             check_loads(m, node)
             if not by.moves and workspace.facts[node.outputs[0]].items is None:
                 _check_stays(m, node)
-    return _insertion_point(workspace, m, changes)
 
 
 def _check_owners(m: Match, by: Pass) -> None:
@@ -113,21 +112,3 @@ def _check_stays(m: Match, node: ir.Node) -> None:
         miss = placement.support.miss(profile, node)
         if miss and not any(placement.support.miss(profile, old) for old in m.nodes):
             raise Refusal(f"{short(profile.provider)} could not run {node.op_type}: {miss.detail}")
-
-
-def _insertion_point(workspace: Workspace, m: Match, changes: Changes) -> ir.Node:
-    candidates = [m.root] if m.built or m.output in changes else []
-    if len(changes) > 1 or m.output not in changes:
-        candidates += [
-            workspace.enclosing(reader, m.graph)
-            for value in changes
-            for reader, _ in uses(value)
-            if reader not in m.nodes and reader.graph is not None
-        ]
-    first = min(candidates or [list(m.nodes)[-1]], key=workspace.positions.__getitem__)
-    built = {value for node in m.built for value in node.outputs}
-    for value in (*changes.values(), *(value for node in m.built for value in operands(node))):
-        ready = value in built or (value not in changes and workspace.precedes(value, first))
-        if not ready:
-            raise Refusal(f"{value.name!r} is not yet computed where the result is first read")
-    return first

@@ -9,13 +9,21 @@ import onnx_ir as ir
 
 from fusions.analysis import dims
 from fusions.analysis.dims import Atom, Dim, Shape
-from fusions.graph import Array, Type
+from fusions.graph import FLOATS, Array, Type, uses
 from fusions.rewrite.match import Match
 
 
 def shape_of(m: Match, value: ir.Value) -> ir.Value:
     """Build Shape, on the device if its operand is there. Shape rejects some types there."""
-    placement, shape = m.placement, m.op.Shape(value)
+    placement, readers = m.placement, [node for node, _ in uses(value) if node.graph is m.graph]
+    if (
+        value.is_graph_input()
+        and m.dtype(value) in FLOATS
+        and all(map(placement.falls_back, readers))
+    ):
+        casts = (node.outputs[0] for node in readers if node.op_type == "Cast")
+        value = next(filter(m.is_ready, casts), value)  # The input would be uploaded for this.
+    shape = m.op.Shape(value)
     stranded = (node := shape.producer()) is not None and placement.falls_back(node)
     if stranded and (placement.is_on_device(value) or not m.target.cpu_fallback):
         cast = m.cast(value, Type.FLOAT)

@@ -149,12 +149,16 @@ class Workspace:
             found.append(self._holders[value.graph])
         return found
 
-    def insert(self, nodes: Sequence[ir.Node], before: ir.Node) -> None:
+    def move(self, nodes: Sequence[ir.Node], before: ir.Node) -> None:
         assert before.graph is not None
         before.graph.insert_before(before, nodes)
         *head, last = self.positions[before]
         for node in nodes:
             self.positions[node] = (*head, last - 1, next(self._serial))
+
+    def insert(self, nodes: Sequence[ir.Node], before: ir.Node) -> None:
+        self.move(nodes, before)
+        for node in nodes:
             self.kinds[kind(node)] += 1
             self.model.opset_imports.setdefault(node.domain, 1)
             self._witness(node)

@@ -16,11 +16,13 @@ from fusions.passes.attention.heads import join_heads, split_heads
 from fusions.passes.attention.operator import Attention
 from fusions.passes.attention.scores import Scores, Step, by_head, steps_into, trace, unscaled
 from fusions.passes.attention.softmax import require_last_axis
-from fusions.rewrite import Match, Replacement, any_op, op, var
+from fusions.rewrite import Match, Refusal, Replacement, any_op, op, var
 from fusions.rewrite.reshaping import expand, reshape, swap_last_two, transpose
 
 _LARGEST_HEAD = 512
 _LEAST_FP16_SCALE = 2**-10
+_CAPPED = "the scores are soft-capped, which no kernel of a browser applies"
+_NO_PRODUCT = "the scores are not a product of queries and keys with only a scale and masks applied"
 
 weights, values = any_op("Softmax", "Cast", "Mul", *RESHAPES), var()
 attended = op.MatMul(weights, values)
@@ -32,10 +34,10 @@ def recognize(m: Match) -> Replacement:
         return None
     softmax, after = found
     require_last_axis(m, softmax)
-    product, before = m.need(
-        trace(operands(softmax)[0]),
-        "the scores are not a product of queries and keys with only a scale and masks applied",
-    )
+    if (traced := trace(operands(softmax)[0])) is None:
+        is_capped = trace(operands(softmax)[0], also=("Tanh",)) is not None
+        raise Refusal(_CAPPED if is_capped else _NO_PRODUCT)
+    product, before = traced
     m.include(softmax, product, *(step.node for step in after))
     query, keys = operands(product)
     _require_plain_shapes(m, product, after)
@@ -124,10 +126,11 @@ def _batch_and_heads(m: Match, query: ir.Value, steps: list[Step]) -> Shape:
 
 def _working_type(m: Match, product: ir.Node, before: list[Step], after: list[Step]) -> Type:
     """Return the widest type that takes part. Softmax itself runs in fp32 in every kernel."""
-    results = [product.outputs[0], m.output, *(s.result for s in before if s.kind != "Cast")]
-    computed = set(map(m.dtype, results))
+    results = [product.outputs[0], *(s.result for s in before if s.kind != "Cast")]
+    widened = producer(m[values], "Cast")  # Weighted means of fp16 values fit in fp16.
+    computed = {*map(m.dtype, results), m.dtype(widened.inputs[0] if widened else m.output)}
     passed = {m.dtype(step.result) for step in before}
-    every = computed | passed | {m.dtype(step.result) for step in after}
+    every = computed | passed | {m.dtype(m.output)} | {m.dtype(step.result) for step in after}
     m.require(every <= {Type.FLOAT, Type.FLOAT16}, "the kernels take only fp32 and fp16")
     m.require(Type.FLOAT16 not in passed - computed, "the scores are rounded to fp16")
     return Type.FLOAT if Type.FLOAT in computed else Type.FLOAT16

@@ -11,5 +11,6 @@ def attention_fusion(m: Match) -> Replacement:
 
 
 attention_fusion.rule(recognized)(absorbing.absorb)
+attention_fusion.rule(transposed.values_first)(transposed.weights_first)
 attention_fusion.rule(transposed.over_rows)(transposed.softmax_over_rows)
 attention_fusion.rule(transposed.of_swapped)(transposed.softmax_of_swapped)

@@ -34,6 +34,11 @@ def nan_guard_removal(m: Match) -> Replacement:
     widest = max((m.dtype(step.source).bitwidth for step in steps), default=0)
     m.require(widest <= dtype.bitwidth, "the scores are narrowed, and may overflow then")
     masks = [step for step in steps if step.kind in ("Add", "Sub", "Where", "Max")]
+    if len(masks) == 1 and masks[0] is steps[-1] and _is_finite_and_huge(m, masks[0]):
+        # Softmax is the same for any shift of a row, and a row with a 0 in its mask has no NaN.
+        top = m.op.ReduceMax(with_rank(m, masks[0].other, len(m.shape(m[scores]))), axes=[-1])
+        shifted = m.op.Add(masks[0].source, m.op.Sub(masks[0].other, mended(m, [top])[0]))
+        return m.cast(m.copy(m.node(softmax), shifted), m.dtype(m.output))
     reaches, limit = _reaches(m, steps, masks), -lowest(dtype) * (1 + 1e-9)
     if sum(reaches) <= limit:
         return m[weights]
@@ -45,10 +50,34 @@ def nan_guard_removal(m: Match) -> Replacement:
     mask = _as_addend(m, last)
     if _first_key_is_visible(m, mask):
         return m[weights]
-    mask, alive = _defused(m, with_rank(m, mask, max(1, len(m.shape(mask)))))
-    safe = m.copy(m.node(softmax), m.cast(m.op.Add(last.source, mask), dtype))
+    mask, source = with_rank(m, mask, max(1, len(m.shape(mask)))), last.source
+    if (narrow := _in_fp16(m, source, mask)) is not None:
+        source, mask = narrow
+    mask, alive = _defused(m, mask)
+    safe = m.copy(
+        m.node(softmax), m.cast(m.op.Add(source, mask), m.dtype(source) if narrow else dtype)
+    )
     (alive,) = mended(m, [m.cast(alive, m.dtype(m.output))])
     return m.op.Mul(m.cast(safe, m.dtype(m.output)), alive)
+
+
+def _is_finite_and_huge(m: Match, mask: Step) -> bool:
+    """Such a mask overflows with the scores on a GPU. The CPU adds the two in fp32."""
+    if mask.kind != "Add" or m.dtype(mask.other) != Type.FLOAT16:
+        return False
+    is_finite = m.ranges().within(mask.other, lowest(Type.FLOAT16), 0)
+    return is_finite and not _is_mild_or_infinite(m, mask.other)
+
+
+def _in_fp16(m: Match, source: ir.Value, mask: ir.Value) -> tuple[ir.Value, ir.Value] | None:
+    """Scores that were widened only to meet a mask of 0 and minus infinity can meet it in fp16."""
+    cast, choice = producer(source, "Cast"), producer(mask, "Where")
+    if cast is None or choice is None or m.dtype(cast.inputs[0]) != Type.FLOAT16:
+        return None
+    visible, *fills = operands(choice)
+    if list(map(scalar, fills)) != [0, -math.inf] or m.shape(visible) != m.shape(mask):
+        return None
+    return operands(cast)[0], m.op.Where(visible, m.constant(0.0, Type.FLOAT16), -math.inf)
 
 
 def _reaches(m: Match, steps: list[Step], masks: list[Step]) -> list[float]:
@@ -125,11 +154,13 @@ def _keeps_columns(m: Match, node: ir.Node) -> bool:
 def _defused(m: Match, mask: ir.Value) -> tuple[ir.Value, ir.Value]:
     """Return a mask under which Softmax gives no NaN, and the factor that zeroes the rows."""
     choice = producer(mask, "Where")
-    if choice is not None and m.dtype(mask) == Type.FLOAT:
+    if choice is not None:
         visible, *fills = operands(choice)
         if list(map(scalar, fills)) == [0, -math.inf] and m.shape(visible) == m.shape(mask):
+            alive = by_row(m, "ReduceMax", visible, m.dtype(mask))
+            if m.dtype(mask) == Type.FLOAT16:
+                return m.op.Where(m.cast(alive, Type.BOOL), mask, 0.0), alive
             # Beside a 0, fp32's lowest number masks as fully as -inf, and no score overflows it.
-            alive = by_row(m, "ReduceMax", visible, Type.FLOAT)
             return m.op.Where(visible, 0.0, lowest(Type.FLOAT)), alive
     return without_dead_rows(m, mask, _dead_rows(m, mask))
 

@@ -9,15 +9,17 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from fusions.analysis.dims import Dim
-from fusions.analysis.operators import RESHAPES
+from fusions.analysis.operators import NORMS, RESHAPES, VIEWS
+from fusions.analysis.terms import along_last_axis, negated
 from fusions.analysis.views import count_transposes, part_of, view_chain
-from fusions.graph import Type, attribute, kind, operands, sole_reader
+from fusions.graph import Type, attribute, kind, operands, producer, sole_reader
 from fusions.passes.attention.heads import join_heads, split_heads
-from fusions.passes.attention.rotary_tables import halved
+from fusions.passes.attention.rotary_tables import halved, members
 from fusions.rewrite import Match, Replacement, any_op, lowering, op, rule, var
 from fusions.rewrite.lengths import size
 from fusions.rewrite.reshaping import expand, reshape, transpose, with_rank
 
+_WIDEST = 512
 x, turned, cos, sin, first, second = (var() for _ in range(6))
 
 
@@ -41,13 +43,7 @@ class Joined(NamedTuple):
 def rotary_embedding_fusion(m: Match) -> Replacement:
     """Replaces the slices and products that rotate queries and keys by their positions, x * cos +
     rotate(x) * sin, by one RotaryEmbedding."""
-    joined = _joined(m, m[turned])
-    if joined is None or (negation := m.take(joined.left, "Neg")) is None:
-        return None
-    pairs = _pairs(m, joined.right, operands(negation)[0], joined.interleaved)
-    if pairs is None:
-        return None
-    if m[x] is not pairs.source and not _is_part(m, m[x], pairs.source, 0, pairs.width):
+    if (pairs := _plain_pairs(m) or _traced_pairs(m)) is None:
         return None
     m.require(m.shape(m.output) == m.shape(m[x]), "the tables may be larger than what they rotate")
     halves = []
@@ -55,6 +51,31 @@ def rotary_embedding_fusion(m: Match) -> Replacement:
         m.require(m.shape(table)[-1:] == (pairs.width,), "a table may not span the pairs")
         halves.append(halved(m, table, pairs.width, interleaved=pairs.interleaved))
     return _rotated(m, pairs._replace(source=m[x]), *halves)
+
+
+def _plain_pairs(m: Match) -> Pairs | None:
+    """Read the usual spelling, which is quick."""
+    joined = _joined(m, m[turned])
+    if joined is None or (negation := m.take(joined.left, "Neg")) is None:
+        return None
+    pairs = _pairs(m, joined.right, operands(negation)[0], joined.interleaved)
+    fits = pairs and (m[x] is pairs.source or _is_part(m, m[x], pairs.source, 0, pairs.width))
+    return pairs if fits else None
+
+
+def _traced_pairs(m: Match) -> Pairs | None:
+    """Read any other, by following each element of a row."""
+    shape = m.fact(m[x]).shape
+    if not shape or m.fact(m[turned]).shape != shape or not isinstance(width := shape[-1], int):
+        return None
+    if not producer(view_chain(m[turned])[0], "Concat") or width % 2 or width > _WIDEST:
+        return None
+    plain, rotated = along_last_axis(m.facts, width, m[x], m[turned])
+    for interleaved in (False, True):
+        one, other = members(width, interleaved=interleaved)
+        if (rotated[one], rotated[other]) == (list(map(negated, plain[other])), plain[one]):
+            return Pairs(m[x], width, interleaved)
+    return None
 
 
 @rotary_embedding_fusion.rule(any_op("Concat", *RESHAPES))
@@ -179,8 +200,7 @@ def _row_numbers(m: Match, batch: Dim, tokens: Dim) -> ir.Value:
 
 
 def _was_transposed(m: Match, value: ir.Value) -> bool:
-    part = part_of(value, m.facts)
-    return bool(count_transposes(view_chain(part.source if part else value)[1]))
+    return bool(count_transposes(view_chain(value, (*VIEWS, *NORMS, "Slice", "Split"))[1]))
 
 
 @lowering(any_op("RotaryEmbedding"))

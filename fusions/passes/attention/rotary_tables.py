@@ -6,12 +6,20 @@ import onnx_ir as ir
 from fusions import weights
 from fusions.analysis.operators import RESHAPES, UNARY
 from fusions.analysis.shapes import slice_bounds
+from fusions.analysis.terms import along_last_axis
 from fusions.analysis.views import permutation
-from fusions.graph import Array, array, attribute, constant, kind, operands, producer, scalar
+from fusions.graph import attribute, constant, kind, operands, producer, scalar
 from fusions.rewrite import Match
 from fusions.rewrite.reshaping import reshape
 
 _MOST_STEPS = 24
+
+
+def members(width: int, *, interleaved: bool) -> tuple[slice, slice]:
+    """Return where in a row the first members of the pairs lie, and where the second."""
+    if interleaved:
+        return slice(0, width, 2), slice(1, width, 2)
+    return slice(width // 2), slice(width // 2, width)
 
 
 def halved(m: Match, table: ir.Value, width: int, *, interleaved: bool) -> ir.Value:
@@ -20,12 +28,13 @@ def halved(m: Match, table: ir.Value, width: int, *, interleaved: bool) -> ir.Va
     while len(steps) < _MOST_STEPS and (source := _behind(m, origin, interleaved)) is not None:
         steps.insert(0, source)
         _, origin = source
-    m.require(
-        _is_doubled(m, origin, interleaved),
-        "the two members of a pair may turn by different angles",
-    )
-    join = producer(origin, "Concat")
-    if join and all(kind(node) in (*UNARY, *RESHAPES, "Mul") for node, _ in steps):
+    if not _is_doubled(m, origin, interleaved):
+        (row,) = along_last_axis(m.facts, width, origin)
+        one, other = members(width, interleaved=interleaved)
+        m.require(row[one] == row[other], "the two members of a pair may turn by different angles")
+    elif (join := producer(origin, "Concat")) and all(
+        kind(node) in (*UNARY, *RESHAPES, "Mul") for node, _ in steps
+    ):
         return _recomputed(m, operands(join)[0], steps)
     end, step = (width, [2]) if interleaved else (width // 2, None)
     return m.op.Slice(table, starts=[0], ends=[end], axes=[-1], steps=step)
@@ -34,7 +43,7 @@ def halved(m: Match, table: ir.Value, width: int, *, interleaved: bool) -> ir.Va
 def _behind(m: Match, value: ir.Value, interleaved: bool) -> tuple[ir.Node, ir.Value] | None:
     """Return a value's node and its operand, if it treats all places of the last axis alike."""
     node = value.producer()
-    if node is None or _doubles(m, node, interleaved):
+    if node is None or _doubles(node, interleaved, len(m.shape(value))):
         return None
     source = next((each for each in operands(node) if scalar(each) is None), None)
     return (node, source) if source is not None and _keeps_last_axis(m, node, source) else None
@@ -42,11 +51,12 @@ def _behind(m: Match, value: ir.Value, interleaved: bool) -> tuple[ir.Node, ir.V
 
 def _is_doubled(m: Match, value: ir.Value, interleaved: bool) -> bool:
     if (node := value.producer()) is not None:
-        return _doubles(m, node, interleaved)
+        return _doubles(node, interleaved, len(m.shape(value)))
     tensor = constant(value)
     if tensor is None or tensor.nbytes > weights.WHOLE_BYTES:
         return False
-    return _halves_agree(tensor.numpy(), interleaved)
+    one, other = members(weights.dims(tensor)[-1], interleaved=interleaved)
+    return np.array_equal(tensor.numpy()[..., one], tensor.numpy()[..., other])
 
 
 def _recomputed(m: Match, half: ir.Value, steps: list[tuple[ir.Node, ir.Value]]) -> ir.Value:
@@ -59,31 +69,10 @@ def _recomputed(m: Match, half: ir.Value, steps: list[tuple[ir.Node, ir.Value]])
     return half
 
 
-def _halves_agree(block: Array, interleaved: bool) -> bool:
-    first, second = (block[..., ::2], block[..., 1::2]) if interleaved else np.split(block, 2, -1)
-    return np.array_equal(first, second)
-
-
-def _doubles(m: Match, node: ir.Node, interleaved: bool) -> bool:
-    name, inputs, shape = kind(node), operands(node), m.shape(node.outputs[0])
-    last = (-1, len(shape) - 1)
-    if name == "Gather" and attribute(node, "axis", 0) == len(m.shape(inputs[0])) - 1:
-        indices = array(inputs[1])
-        return indices is not None and indices.ndim == 1 and _halves_agree(indices, interleaved)
-    if name in RESHAPES:  # Pairs along one of the last two axes, which are then flattened.
-        inner, before = inputs[0].producer(), m.shape(inputs[0])
-        axis = -1 if interleaved else -2
-        paired = len(before) >= 2 and before[axis] == 2 and before[-2] * before[-1] == shape[-1]
-        if inner is None or not paired:
-            return False
-        if kind(inner) == "Concat":
-            return len(set(inner.inputs)) == 1 and m.shape(inner.inputs[0])[axis] == 1
-        return kind(inner) in ("Expand", "Tile") and m.shape(inner.inputs[0])[axis:][:1] == (1,)
-    if interleaved:
-        return False
-    if name == "Concat":
-        return len(inputs) == 2 and inputs[0] is inputs[1] and attribute(node, "axis") in last
-    return name == "Tile" and m.shape(inputs[0])[-1] * 2 == shape[-1]
+def _doubles(node: ir.Node, interleaved: bool, rank: int) -> bool:
+    """Recognize the usual spelling, without following each element."""
+    is_twice = kind(node) == "Concat" and len(node.inputs) == 2 and len(set(node.inputs)) == 1
+    return is_twice and not interleaved and attribute(node, "axis") in (-1, rank - 1)
 
 
 def _keeps_last_axis(m: Match, node: ir.Node, source: ir.Value) -> bool:

@@ -66,15 +66,17 @@ def steps_into(value: ir.Value, *kinds: str) -> list[Step]:
     node = producer(value, *kinds)
     if node is None or (kind(node) == "Max" and len(node.inputs) != 2):
         return []
-    return [Step(node, slot) for slot in _SLOTS[kind(node)]]
+    return [Step(node, slot) for slot in _SLOTS.get(kind(node), (0,))]
 
 
-def trace(value: ir.Value, depth: int = 10) -> tuple[ir.Node, list[Step]] | None:
+def trace(
+    value: ir.Value, depth: int = 10, also: tuple[str, ...] = ()
+) -> tuple[ir.Node, list[Step]] | None:
     """Return the MatMul that scores come from, and the nodes after it in the order they run."""
     if (product := producer(value, "MatMul")) is not None:
         return product, []
-    for step in steps_into(value, *_SLOTS) if depth else ():
-        if found := trace(step.source, depth - 1):
+    for step in steps_into(value, *_SLOTS, *also) if depth else ():
+        if found := trace(step.source, depth - 1, also):
             product, earlier = found
             return product, [*earlier, step]
     return None

@@ -6,12 +6,31 @@ from fusions.analysis.operators import RESHAPES
 from fusions.analysis.views import permutation
 from fusions.graph import kind, operands, sole_reader
 from fusions.passes.attention.scores import trace
-from fusions.rewrite import Match, Replacement, op, var
+from fusions.rewrite import Match, Replacement, any_op, op, var
 from fusions.rewrite.reshaping import reshape, swap_last_two, with_rank
 
 scores = var()
 swapped = op.Transpose(scores, ...)
 over_rows, of_swapped = op.Softmax(scores, ...), op.Softmax(swapped, ...)
+values, weights = var(), any_op("Softmax")
+flipped = op.Transpose(weights, ...)
+values_first = op.MatMul(values, flipped)
+
+
+def weights_first(m: Match) -> Replacement:
+    """V W^T is restated as the transpose of W V^T."""
+    if not _swaps_last_two(m, m.node(flipped)) or trace(operands(m.node(weights))[0]) is None:
+        return None
+    if len(m.shape(m[values])) < 2:
+        return None
+    m.nodes.pop(m.node(weights))
+    return swap_last_two(m, m.op.MatMul(m[weights], swap_last_two(m, m[values])))
+
+
+def _swaps_last_two(m: Match, transpose: ir.Node) -> bool:
+    perm = permutation(transpose, m.facts)
+    last = len(perm) - 1
+    return perm == [*range(last - 1), last, last - 1]
 
 
 def softmax_over_rows(m: Match) -> Replacement:
@@ -29,9 +48,7 @@ def softmax_over_rows(m: Match) -> Replacement:
 
 def softmax_of_swapped(m: Match) -> Replacement:
     """A Softmax of K Q^T transposed is restated on Q K^T."""
-    perm = permutation(m.node(swapped), m.facts)
-    last = len(perm) - 1
-    if perm != [*range(last - 1), last, last - 1] or (restated := _transposed(m)) is None:
+    if not _swaps_last_two(m, m.node(swapped)) or (restated := _transposed(m)) is None:
         return None
     return m.copy(m.root, restated)
 

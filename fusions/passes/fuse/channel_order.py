@@ -6,14 +6,15 @@ import onnx_ir as ir
 
 from fusions.analysis import dims
 from fusions.analysis.operators import NORMS, RESHAPES
-from fusions.analysis.views import part_of, permutation
-from fusions.graph import Array, attribute, kind, operands, scalar
+from fusions.analysis.views import part_of, permutation, view_chain
+from fusions.graph import Array, Type, attribute, kind, operands, scalar, sole_reader
 from fusions.passes.operands import along, is_constant
 from fusions.passes.projections import PROJECTIONS, Projection
 from fusions.rewrite import Match, Replacement, any_op, rule
 from fusions.rewrite.reshaping import reshape
 
 _ROTARY = "com.microsoft.RotaryEmbedding"
+_WIDENING = Type.FLOAT16, Type.FLOAT
 _LARGEST_BLOCK, _MOST_NODES = 1 << 16, 12
 
 
@@ -49,8 +50,10 @@ def _before_projection(m: Match) -> Replacement:
     if (projection := Projection.of(m.root)) is None:
         return None
     source, factors, shape = m.input(), list[ir.Value](), m.fact(m.input()).shape
-    while node := m.take(source, *RESHAPES, "Mul"):
+    while node := m.take(source, *RESHAPES, "Mul", "Cast"):
         source, *others = operands(node)
+        if kind(node) == "Cast" and (m.dtype(source), m.dtype(node.outputs[0])) != _WIDENING:
+            return None
         if kind(node) == "Mul":
             (factor,) = others
             scales_rows = (m.fact(factor).shape or ())[-1:] == (1,)
@@ -64,8 +67,32 @@ def _before_projection(m: Match) -> Replacement:
         return None
     source = reshape(m, operands(node)[0], m.shape(m.input()))
     for factor in factors:
-        source = m.op.Mul(source, factor)
+        source = m.op.Mul(m.cast(source, m.dtype(factor)), factor)
+    source = m.cast(source, m.dtype(m.input()))
     return projection.with_inputs(m, np.argsort(channels)).build(m, source)
+
+
+@channel_order_folding.rule(any_op("Split"))
+def _before_split(m: Match) -> Replacement:
+    """Q, K and V that are split along an axis of their own become runs of the channels."""
+    source, views = view_chain(m.input(), RESHAPES)
+    readers = [sole_reader(value) for value in m.root.outputs]
+    if not views or not all(reader and kind(reader) in RESHAPES for reader in readers):
+        return None
+    shape, rows = m.shape(m.input()), m.shape(source)[:-1]
+    block, axis = dims.static(shape[len(rows) :]), m.site().axis(0, len(shape)) - len(rows)
+    if shape[: len(rows)] != rows or block is None or axis < 0:
+        return None
+    m.include(*views)
+    lengths = [dims.number(m.shape(value)[axis + len(rows)]) for value in m.root.outputs]
+    parts = np.split(np.arange(math.prod(block)).reshape(block), np.cumsum(lengths[:-1]), axis)
+    order, siblings = Order(np.concatenate(parts, None), 1), dict[ir.Value, ir.Value]()
+    whole = _reordered(m, source, order, siblings) if math.prod(block[:axis]) > 1 else source
+    if whole is None or siblings:
+        return None
+    widths = [part.size for part in parts]
+    pieces = m.emit("Split", whole, outputs=len(parts), axis=len(rows), split=widths)
+    return {old: reshape(m, new, m.shape(old)) for old, new in zip(m.root.outputs, pieces)}
 
 
 def _order_of(m: Match, transpose: ir.Node) -> Order | None:

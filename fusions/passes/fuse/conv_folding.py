@@ -3,14 +3,15 @@ import onnx_ir as ir
 
 from fusions import weights
 from fusions.analysis.dims import Unknowable
-from fusions.graph import Array, array, attribute, scalar
+from fusions.analysis.windows import pads_itself, windows
+from fusions.graph import Array, Type, array, attribute, scalar
 from fusions.passes.operands import along, is_constant, largest, rounded, scaled
 from fusions.passes.repair.mending import mended
 from fusions.rewrite import Match, Replacement, any_op, op, rule, var
 
 x, k = var(), var()
 conv = any_op("Conv", "ConvTranspose")
-pad = op.Pad(x, ...)
+pad, wide, narrow = op.Pad(x, ...), op.Conv(x, ...), op.Conv(x, ...)
 
 
 @rule(op.BatchNormalization(conv, ...))
@@ -36,6 +37,32 @@ def _add(m: Match) -> Replacement:
 @conv_folding.rule(op.Mul(conv, k))
 def _mul(m: Match) -> Replacement:
     return _affine(m, along(m, m[k], m[conv], 1), None) if is_constant(m[k]) else None
+
+
+@conv_folding.rule(op.Add(wide, narrow))
+def _branches(m: Match) -> Replacement:
+    """A 1x1 convolution beside a wider one is one more term at the centre of that one's kernel."""
+    big, small = m.site(m.node(wide)), m.site(m.node(narrow))
+    if m[wide] is m[narrow] or big.attribute("group", 1) != small.attribute("group", 1):
+        return None
+    alike = big.shape("W")[:2] == small.shape("W")[:2] and big.dtype() == Type.FLOAT
+    if not alike or pads_itself(big) or pads_itself(small):
+        return None
+    for one, other in zip(windows(big), windows(small)):
+        centred = one.size % 2 and one.before == one.after == one.reach // 2
+        if not centred or (other.size, other.before, other.after, other.stride) != (
+            1,
+            0,
+            0,
+            one.stride,
+        ):
+            return None
+    kernel, term = (m.weight(site.value("W")) for site in (big, small))
+    shape = weights.dims(kernel)
+    border = [(0, 0), (0, 0), *((size // 2,) * 2 for size in shape[2:])]
+    total = weights.by_rows("centre", lambda a, b: a + np.pad(b, border), kernel, term, shape=shape)
+    biases = [m.weight(site.value("B")).numpy() for site in (big, small) if site.has("B")]
+    return m.copy(big.node, m[x], total, B=sum(biases) if biases else None)
 
 
 @conv_folding.rule(op.Conv(pad, ...))

@@ -1,8 +1,9 @@
 from fusions.graph import Type, attribute, is_used, operands, sole_reader
 from fusions.passes.operands import is_row, row
 from fusions.passes.repair.mending import mended
-from fusions.providers.hazard import Way
+from fusions.providers.hazard import Answer, Way
 from fusions.rewrite import Match, Replacement, op, rule, var
+from fusions.rewrite.safety import refusal_for
 
 x, skip, bias = var(), var(), var()
 total = x + skip + bias | x + skip
@@ -58,5 +59,8 @@ def _fused(m: Match) -> Replacement:
         outputs=[True, False, False, True] if reused else 1,
         epsilon=attribute(m.root, "epsilon", 1e-5),
     )
+    for each in m.hazards(m.built[-1]):
+        if each.answer is Answer.YES and each.hazard.ways == (Way.IN_FP32,):
+            raise refusal_for(m, each)  # The repair would cost more than the fusion saves.
     normalized, summed = mended(m, [outputs[0], outputs[-1]], without=_NO_GAIN)
     return {m.output: normalized, m[total]: summed} if reused else normalized

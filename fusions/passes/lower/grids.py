@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from fusions.analysis import dims
@@ -10,7 +11,7 @@ from fusions.analysis.dims import Dim, Shape, Unknowable
 from fusions.analysis.operators import RESHAPES
 from fusions.analysis.positions import Indices, coordinates, split_off
 from fusions.analysis.views import view_chain
-from fusions.graph import Type, attribute, constant
+from fusions.graph import Type, array, attribute, constant
 from fusions.rewrite import Match, Replacement, any_op, lowering, op, var
 from fusions.rewrite.lengths import size, sizes
 from fusions.rewrite.reshaping import reshape
@@ -124,9 +125,9 @@ def _filled(
     if (node := m.take(fill, "ConstantOfShape")) is not None:
         given = attribute(node, "value")
         fill = m.constant(0.0, Type.FLOAT) if given is None else m.constant(given.numpy())
-    tensor = constant(fill)
-    m.require(tensor and tensor.size == 1, "it writes a tensor into parts of several axes")
-    result = m.constant(m.weight(fill).numpy().reshape(()))
+    numbers = np.unique(np.asarray(array(fill))) if constant(fill) else np.zeros(0)
+    m.require(len(numbers) == 1, "it writes a tensor into parts of several axes")
+    result = m.constant(np.asarray(numbers[0]))
     for axis in partial:
         for is_outside in _beyond(m, box[axis], shape[axis], shape[axis + 1 :]):
             result = m.op.Where(is_outside, data, result)

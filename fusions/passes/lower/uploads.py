@@ -25,7 +25,7 @@ _INT32 = -(2**31), 2**31 - 1
 
 
 class Crossing(NamedTuple):
-    """An int64 tensor of the host that, after some views, a reader needs on the device."""
+    """A 64-bit tensor of the host that, after some views, a reader needs on the device."""
 
     source: ir.Value
     views: list[ir.Node]
@@ -34,6 +34,8 @@ class Crossing(NamedTuple):
     """The reader can tell a number that has wrapped round, but not one that was clipped."""
     needs_check: bool = False
     """The reader can tell both. The source is an attention mask, so it is expected to fit."""
+    carrier: Type = Type.INT32
+    """The type in which it travels."""
 
 
 @planner(moves=True)
@@ -47,7 +49,7 @@ def upload_gathering(editor: Editor) -> None:
     for node in editor.nodes(*_READERS):
         if (crossing := _crossing(editor, node)) is not None:
             shape = editor.facts[crossing.source].shape or ()
-            groups[node.graph, shape[:-1]][node] = crossing
+            groups[node.graph, shape[:-1], crossing.carrier][node] = crossing
     for group in groups.values():
         _gather(editor, group)
 
@@ -69,9 +71,9 @@ def _gather(editor: Editor, group: dict[ir.Node, Crossing]) -> None:
 
 def _read(m: Match, crossing: Crossing, batch: list[ir.Value], clip: bool) -> Replacement:
     """Every reader builds the parts, and all but the first find them built."""
-    value = _part(m, batch, batch.index(crossing.source), clip)
+    value = _part(m, batch, batch.index(crossing.source), clip, crossing.carrier)
     if crossing.needs_check:
-        m.check_moderate(crossing.source)
+        m.check_moderate(_computed_here(m, crossing.source))
     for node in crossing.views:
         value = m.copy(node, value)
     inputs = operands(m.root)
@@ -81,7 +83,7 @@ def _read(m: Match, crossing: Crossing, batch: list[ir.Value], clip: bool) -> Re
     return m.copy(m.root, *inputs)
 
 
-def _part(m: Match, batch: list[ir.Value], index: int, clip: bool) -> ir.Value:
+def _part(m: Match, batch: list[ir.Value], index: int, clip: bool, carrier: Type) -> ir.Value:
     sources = [_computed_here(m, value) for value in batch]
     axis, widths = len(m.shape(batch[0])) - 1, [m.shape(value)[-1] for value in batch]
     # Split takes computed sizes only from opset 13, so before it they are joined on a new axis.
@@ -89,7 +91,7 @@ def _part(m: Match, batch: list[ir.Value], index: int, clip: bool) -> ir.Value:
         m.require(len(set(widths)) == 1, "Split takes computed sizes only from opset 13")
         sources, axis, widths = [m.op.Unsqueeze(v, axes=[0]) for v in sources], 0, [1] * len(batch)
     joined = m.op.Concat(*sources, axis=axis) if len(batch) > 1 else sources[0]
-    joined = m.cast(m.op.Clip(joined, *_INT32) if clip else joined, Type.INT32)
+    joined = m.cast(m.op.Clip(joined, *_INT32) if clip else joined, carrier)
     if len(batch) == 1:
         return joined
     split = dims.static(widths) or sizes(m, widths)
@@ -109,6 +111,13 @@ def _crossing(editor: Editor, node: ir.Node) -> Crossing | None:
     placement, facts, name, inputs = editor.placement, editor.facts, kind(node), operands(node)
     slot = 1 if name == "Gather" or (name in COMPARISONS and inputs[0].is_initializer()) else 0
     value, fact = inputs[slot], facts[inputs[slot]]
+    result = node.outputs[0]
+    is_wanted = not result.is_graph_output() and all(
+        placement.reads_on_device(*use) for use in uses(result)
+    )
+    if name == "Cast" and fact.dtype == Type.DOUBLE and facts[result].dtype == Type.FLOAT:
+        is_early = fact.shape and not pin(node) and _is_from_inputs(editor, value, node, depth=12)
+        return Crossing(value, [], slot, carrier=Type.FLOAT) if is_early and is_wanted else None
     if fact.dtype != Type.INT64 or fact.items is not None or value.is_initializer() or pin(node):
         return None
     source, views = view_chain(value, _SPREADS)
@@ -121,8 +130,7 @@ def _crossing(editor: Editor, node: ir.Node) -> Crossing | None:
     crossing = Crossing(source, views, slot)
     if name == "Gather":  # An index beyond int32 would make the original fail.
         return crossing if placement.on_device(node) else None
-    result = node.outputs[0]
-    if result.is_graph_output() or not all(placement.reads_on_device(*use) for use in uses(result)):
+    if not is_wanted:
         return None
     if facts[result].dtype == Type.INT32 or Ranges(facts).within(value, *_INT32):
         return crossing if name == "Cast" or _compares_with_small(inputs[1 - slot]) else None
@@ -140,8 +148,8 @@ def _compares_with_small(other: ir.Value) -> bool:
 
 
 def _is_mask_or_positions(editor: Editor, source: ir.Value) -> bool:
-    """Recognize an input that ends up in the scores of an attention, or as an angle."""
-    if not source.is_graph_input() or not editor.can_check:
+    """Recognize what ends up in the scores of an attention, or as an angle."""
+    if source.graph is not editor.facts.model.graph or not editor.can_check:
         return False
     ends = ("Softmax", "MultiHeadAttention", "Cos", "Sin")
     return any(node.op_type in ends for node in _downstream(source))

@@ -1,5 +1,6 @@
 from fusions.passes.repair.mending import repaired, worth_repairing
 from fusions.passes.repair.ways import builder
+from fusions.providers.hazard import Way
 from fusions.rewrite import Editor, Match, Replacement, planner
 
 
@@ -16,6 +17,10 @@ def restate(m: Match) -> Replacement:
     findings = [
         each
         for each in worth_repairing(m)
-        if any(builder(way, m.root.op_type) for way in each.hazard.ways)
+        if any(
+            builder(way, m.root.op_type)
+            for way in each.hazard.ways
+            if way is not Way.CPU_ONLY or not m.target.is_device
+        )
     ]
     return dict(zip(m.root.outputs, repaired(m, findings))) if findings else None

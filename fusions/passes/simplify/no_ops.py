@@ -3,9 +3,9 @@ from itertools import permutations
 import onnx_ir as ir
 
 from fusions.analysis.facts import Facts
-from fusions.analysis.operators import BROADCASTS, COMMUTATIVE, RESHAPES
+from fusions.analysis.operators import BROADCASTS, COMMUTATIVE, ELEMENTWISE, RESHAPES
 from fusions.analysis.shapes import slice_bounds
-from fusions.graph import Type, array, attribute, operands, producer
+from fusions.graph import Type, array, attribute, kind, operands, producer, uses
 from fusions.rewrite import Match, Replacement, any_op, cleanup, op, var
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Or": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1}
@@ -113,6 +113,22 @@ def _implied_broadcast(m: Match) -> Replacement:
             m.include(node)
             return result
     return None
+
+
+@no_op_elimination.rule(any_op(*ELEMENTWISE, where=_reads_broadcast))
+def _later_broadcast(m: Match) -> Replacement:
+    """Compute on the small tensor, and broadcast the result."""
+    spread = {v: node for v in operands(m.root) if (node := producer(v, "Expand"))}
+    nodes = list(spread.values())
+    if len({node.inputs[1] for node in nodes}) != 1:
+        return None
+    if not all(kind(reader) in ELEMENTWISE for value in spread for reader, _ in uses(value)):
+        return None
+    if m.output.is_graph_output() or any(value.is_graph_output() for value in spread):
+        return None
+    small = (node.inputs[0] if (node := spread.get(v)) else v for v in operands(m.root))
+    result = m.copy(m.root, *small)
+    return m.copy(nodes[0], result) if m.shape(result) != m.shape(m.output) else None
 
 
 def _before_broadcast(m: Match, node: ir.Node) -> ir.Value:

@@ -2,7 +2,7 @@ from itertools import islice
 
 import onnx_ir as ir
 
-from fusions.analysis.operators import RESHAPES, VIEWS
+from fusions.analysis.operators import ATTENTION, RESHAPES, VIEWS
 from fusions.analysis.shapes import slice_bounds
 from fusions.analysis.views import Part, part_of, permutation
 from fusions.graph import FLOATS, attribute, constant, kind, operands, producer, sole_reader, uses
@@ -12,7 +12,7 @@ _MOST_READERS = 64
 
 x = var()
 inner = op.Slice(x, ...)
-moved = op.Transpose(x, ...)
+moved, joined = op.Transpose(x, ...), any_op("Concat")
 
 
 @cleanup(any_op("Slice", "Gather"))
@@ -74,6 +74,21 @@ def _nested_concats(m: Match) -> Replacement:
     return m.op.Concat(*inputs, axis=attribute(m.root, "axis"))
 
 
+@slice_merging.rule(op.Slice(joined, ...) | op.Gather(joined, ...))
+def _part_of_a_concat(m: Match) -> Replacement:
+    part, start = part_of(m.output, m.facts), 0
+    if part is None or part.axis != m.site(m.node(joined)).axis(None, len(m.shape(m[joined]))):
+        return None
+    for value in operands(m.node(joined)):
+        length = m.fixed(m.shape(value)[part.axis], "length of a part")
+        if (part.start, part.length, part.step) == (start, length, 1):
+            others = [n for axis, n in enumerate(m.shape(value)) if axis != part.axis]
+            agrees = others == [n for axis, n in enumerate(m.shape(m[joined])) if axis != part.axis]
+            return reshaping.reshape(m, value, m.shape(m.output)) if agrees else None
+        start += length
+    return None
+
+
 @slice_merging.rule(op.Split(moved, ...))
 def _split_before_transposing(m: Match) -> Replacement:
     """Where every part is transposed again, split first, so that the transposes meet."""
@@ -87,4 +102,4 @@ def _split_before_transposing(m: Match) -> Replacement:
 def _is_transposed_next(value: ir.Value) -> bool:
     while (reader := sole_reader(value)) is not None and kind(reader) in RESHAPES:
         value = reader.outputs[0]
-    return reader is not None and kind(reader) in VIEWS
+    return reader is not None and kind(reader) in (*VIEWS, ATTENTION)

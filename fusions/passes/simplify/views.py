@@ -5,15 +5,15 @@ import onnx_ir as ir
 from fusions.analysis.dims import Shape, Unknowable
 from fusions.analysis.facts import Facts
 from fusions.analysis.layout import Layout, inverted
-from fusions.analysis.operators import UNARY, VIEWS
+from fusions.analysis.operators import NORMS, RESHAPES, UNARY, VIEWS
 from fusions.analysis.views import count_transposes, layout_of, permutation, view_chain
-from fusions.graph import operands, producer, sole_reader
+from fusions.graph import attribute, operands, producer, sole_reader
 from fusions.rewrite import Match, Replacement, any_op, cleanup, op, var
 from fusions.rewrite.reshaping import reshape, transpose
 
 x = var()
 inner = op.Transpose(x, ...)
-unary = any_op(*UNARY)
+unary, cast = any_op(*UNARY, *NORMS), any_op("Cast")
 
 
 @cleanup(op.Transpose(inner, ...))
@@ -51,12 +51,25 @@ def _chain(m: Match) -> Replacement:
 
 @view_merging.rule(op.Transpose(unary, ...))
 def _across_unary(m: Match) -> Replacement:
-    """Bring two transposes together that only an elementwise operator keeps apart."""
+    """Bring two transposes together that only an elementwise operator or a norm keeps apart."""
     node = m.node(unary)
     source = operands(node)[0]
     before = view_chain(source)[1]
+    if node.op_type in NORMS:
+        perm, scales = permutation(m.root, m.facts), map(m.shape, operands(node)[1:])
+        by_row = attribute(node, "axis", -1) == -1 and all(len(each) == 1 for each in scales)
+        if not by_row or perm[-1] != len(perm) - 1 or len(node.outputs) > 1:
+            return None
     alone = all(sole_reader(each.outputs[0]) for each in (node, *before))
     return m.copy(node, m.copy(m.root, source)) if alone and count_transposes(before) else None
+
+
+@view_merging.rule(op.Reshape(cast, ...))
+def _across_cast(m: Match) -> Replacement:
+    """Leave out a pair of reshapes that only a Cast keeps apart."""
+    source, before = view_chain(operands(m.node(cast))[0], RESHAPES)
+    undone = before and m.shape(source) == m.shape(m.output) and sole_reader(m[cast])
+    return m.copy(m.node(cast), source) if undone else None
 
 
 def _plans(layout: Layout, source: Shape, goal: Shape) -> Iterator[tuple[Shape, list[int]]]:

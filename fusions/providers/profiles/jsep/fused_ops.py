@@ -122,6 +122,12 @@ def present_without_past(node: Site, on: Device) -> bool:
     return not node.has("past_key") and node.result("present_key") is not None
 
 
+@hazard(GQA, until="1.20", error="zero-sized", rare=True, costly=True, ways=(Way.FORMULA,))
+def empty_past(node: Site, on: Device) -> Answer | bool:
+    """The kernel rejects a past of no tokens."""
+    return node.has("past_key") and equals(node, node.length("past_key", 2), 0)
+
+
 @hazard(GQA, costly=True, ways=(Way.FORMULA,))
 def ignored_masks(node: Site, on: Device) -> bool:
     """The kernel ignores `attention_bias`, `head_sink` and `local_window_size`."""

@@ -114,6 +114,12 @@ def recurrent_activation(node: Site, on: Device) -> bool:
     )
 
 
+@hazard("LSTM", ways=(Way.STEP_BY_STEP,))
+def clipped_peepholes(node: Site, on: Device) -> bool:
+    """With peepholes, the kernel applies `clip` at another point than the CPU."""
+    return node.has("P") and node.attribute("clip") is not None
+
+
 @hazard("LSTM", "GRU", error=_BUFFERS, ways=(Way.BIAS_IN_WEIGHTS, Way.STEP_BY_STEP))
 def recurrent_buffers(node: Site, on: Device) -> bool:
     """The kernel binds seven tensors and each optional one, and the standard allows only eight."""

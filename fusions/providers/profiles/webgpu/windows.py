@@ -1,7 +1,8 @@
 """Hazards of convolution, pooling and resizing."""
 
+from fusions.analysis import dims
 from fusions.analysis.fact import Site
-from fusions.graph import operands, producer
+from fusions.graph import Type, operands, producer
 from fusions.providers.hazard import EMPTY, Answer, Catalogue, Device, Way
 from fusions.providers.profiles import shared
 from fusions.providers.profiles.shared import CONVOLUTIONS, GLOBAL_POOLS, POOLS
@@ -32,6 +33,13 @@ def channels_by_three(node: Site, on: Device) -> bool:
     reads, writes = node.fixed("W", 1), node.fixed("W", 0)
     faulty = reads > 3 and reads % 3 == 0 and reads % 4 != 0 and writes % 4 == 0
     return faulty and not shared.is_pointwise(node)
+
+
+@hazard(*CONVOLUTIONS, rare=True, costly=True)
+def fp16_long_products(node: Site, on: Device) -> Answer | bool:
+    """The kernel adds in fp16, so a result of thousands of terms can be off by over 2%."""
+    terms = dims.product(node.shape("W")[1:])
+    return node.dtype() == Type.FLOAT16 and not node.sizes.at_most(terms, 2048) and Answer.MAYBE
 
 
 @hazard("ConvTranspose", ways=(Way.AS_CONV,))
