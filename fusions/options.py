@@ -14,6 +14,7 @@ class TargetOptions(TypedDict, total=False):
     adapter: str
     cpu_fallback: bool
     graph_capture: bool
+    device_only: bool
     binding_limit: int | None
 
 

@@ -36,7 +36,8 @@ def test_golden(case, child, tmp_path, request):
         assert any(wanted in reason for reason in reasons(report)), reasons(report)
     for name in comments(text, "shows"):
         assert name in report.rewrites
-    assert_same(child, model, result, feeds=feeds(text, narrowed(model, result)))
+    if "--device-only" not in flags:
+        assert_same(child, model, result, feeds=feeds(text, narrowed(model, result)))
     again, _ = optimized(result, for_a_rerun(flags), tmp_path)
     assert listing(again) == listing(result)
     assert again.SerializeToString() == result.SerializeToString()

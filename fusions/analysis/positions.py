@@ -1,5 +1,6 @@
 """An element of an integer tensor, as a formula of its position and of the model's sizes."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -28,7 +29,12 @@ _MOST_STEPS = 200
 
 
 def coordinates(rank: int) -> list[Dim]:
-    return [dims.of(Atom(-2 - axis, f"i{axis}")) for axis in range(rank)]
+    return list(map(_coordinate, range(rank)))
+
+
+@functools.cache
+def _coordinate(axis: int) -> Dim:
+    return dims.of(Atom(-2 - axis, f"i{axis}"))
 
 
 def lost() -> Dim:

@@ -22,6 +22,7 @@ def explain(
     enable_int64: flags.Int64 = False,
     adapter: flags.Adapter = "any",
     binding_limit: flags.BindingLimit = None,
+    device_only: flags.DeviceOnly = False,
     ignore_dim_names: flags.IgnoreNames = False,
     graph_capture: flags.Capture = False,
 ) -> None:
@@ -39,6 +40,7 @@ def explain(
         enable_int64=enable_int64,
         adapter=adapter,
         binding_limit=binding_limit,
+        device_only=device_only,
         ignore_dim_names=ignore_dim_names,
         graph_capture=graph_capture,
     )

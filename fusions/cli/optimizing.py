@@ -28,6 +28,7 @@ def optimize(
     enable_int64: flags.Int64 = False,
     adapter: flags.Adapter = "any",
     binding_limit: flags.BindingLimit = None,
+    device_only: flags.DeviceOnly = False,
     ignore_dim_names: flags.IgnoreNames = False,
     no_cpu_fallback: Annotated[
         bool, Option("--no-cpu-fallback", help="Fail unless no node is left on the CPU.")
@@ -63,6 +64,7 @@ def optimize(
         enable_int64=enable_int64,
         adapter=adapter,
         binding_limit=binding_limit,
+        device_only=device_only,
         ignore_dim_names=ignore_dim_names,
         cpu_fallback=not no_cpu_fallback,
         graph_capture=graph_capture,

@@ -44,6 +44,9 @@ Adapter = Annotated[
     str, Option(help="nvidia or apple allows flash attention, which is wrong on some others.")
 ]
 Capture = Annotated[bool, Option("--graph-capture", help="The runtime has enableGraphCapture on.")]
+DeviceOnly = Annotated[
+    bool, Option("--device-only", help="Use faster kernels that the CPU lacks, too.")
+]
 Assign = Annotated[Repeated, Option(metavar="GLOB=EP", help="Pin the owner of nodes, by name.")]
 Dim = Annotated[Repeated, Option(metavar="NAME=N", help="Fix a named dimension.")]
 InputShape = Annotated[Repeated, Option(metavar="NAME=N,N,..", help="Fix an input's shape.")]

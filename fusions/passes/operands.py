@@ -5,7 +5,8 @@ import onnx_ir as ir
 
 from fusions import weights
 from fusions.analysis.dims import Unknowable
-from fusions.graph import FLOATS, FP16_MAX, Array, Type, array, constant
+from fusions.analysis.fact import Site
+from fusions.graph import FLOATS, FP16_MAX, Array, Type, array, constant, scalar
 from fusions.rewrite import Match
 from fusions.rewrite.reshaping import reshape
 from fusions.weights import Tensor
@@ -87,6 +88,12 @@ def rounded(m: Match, content: Array, dtype: Type, *, beside: float = 0) -> ir.V
         faithful &= not _loses_digits(content.astype(np.float64), np.zeros(())).any()
     m.require(faithful, _LEAVES_RANGE)
     return m.constant(result)
+
+
+def pads_with_zeros(pad: Site) -> bool:
+    given = pad.operand("constant_value")
+    fill = pad.attribute("value", 0) if given is None else scalar(given)
+    return bool(fill == 0 and pad.attribute("mode", "constant") == "constant")
 
 
 def largest(content: Array) -> float:

@@ -108,9 +108,15 @@ def packed(m: Match, parts: Sequence[Projection]) -> Projection:
             shape = (rows * width // first.width, *rest)
             joined = _whole(m, "stacked", lambda *a: np.concatenate(a, None), *alike, shape=shape)
         else:
-            joined = weights.by_rows("packed", lambda *a: np.hstack(a), *alike, shape=(rows, width))
+            joined = side_by_side(alike)
         tensors.append(joined)
     return Projection(first.node, tuple(tensors), width)
+
+
+def side_by_side(matrices: Sequence[Tensor]) -> Tensor:
+    heights, widths = zip(*map(weights.dims, matrices))
+    shape = heights[0], sum(widths)
+    return weights.by_rows("packed", lambda *rows: np.hstack(rows), *matrices, shape=shape)
 
 
 def _whole(

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from fusions.analysis.dims import Unknowable
 from fusions.analysis.fact import Site
-from fusions.graph import kind
+from fusions.graph import is_check, kind
 from fusions.providers.hazard import Answer, Bound, Device, Hazard, answer, exceeds
 from fusions.providers.placement import Placement, pin
 from fusions.providers.profile import Profile
@@ -78,22 +78,37 @@ class Exposure:
     def add(self, nodes: Iterable[ir.Node]) -> None:
         """These nodes have joined the model."""
         if "_stopped_by_model" in vars(self):
-            certain = (node for node in nodes if node.graph is self._facts.model.graph)
-            self._stopped_by_model |= _stopped([f for n in certain for f in self.anywhere(n)])
+            self._stopped_by_model |= self._stopped_by(nodes)
 
     def _counts(self, finding: Finding, stopped: set[str]) -> bool:
         if finding.profile in self._target.required:
             return True
         hazard, provider = finding.hazard, finding.profile.provider
-        is_portable = self._target.is_browser or self._target.provider is None
-        if provider in self._stopped_by_model and self._target.provider is not None:
+        if self.stops(finding.profile):
             return False
-        return provider not in stopped if hazard.silent else is_portable and not hazard.costly
+        return provider not in stopped if hazard.silent else self._is_portable and not hazard.costly
+
+    @property
+    def _is_portable(self) -> bool:
+        """Whether errors on bystanders are avoided, unless that is costly."""
+        return self._target.is_browser or self._target.provider is None
 
     @functools.cached_property
     def _stopped_by_model(self) -> set[str]:
-        nodes = (node for node in self._facts.model.graph if node.inputs)
-        return _stopped([finding for node in nodes for finding in self.anywhere(node)])
+        return self._stopped_by(self._facts.model.graph)
+
+    def _stopped_by(self, nodes: Iterable[ir.Node]) -> set[str]:
+        """An error does not count if it is yet to be repaired."""
+        certain = (n for n in nodes if n.inputs and n.graph is self._facts.model.graph)
+        return _stopped(
+            [
+                each
+                for node in certain
+                for each in self.anywhere(node)
+                if each.profile not in self._target.required
+                and (each.hazard.costly or is_check(node) or not self._is_portable)
+            ]
+        )
 
     def _ask(self, hazard: Hazard, site: Site, profile: Profile) -> tuple[Answer, list[Bound]]:
         target = self._target

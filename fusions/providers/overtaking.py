@@ -93,7 +93,7 @@ class _Order:
         placement = self._placement
         source = value.producer()
         is_written = placement.is_on_device(value) and source and source.op_type not in RESHAPES
-        outlives = _EVERY if value.is_graph_output() else 0
+        outlives = _EVERY if value.is_graph_output() else self._before.get(source, 0)
         is_done = self._waiting[source] if source and is_written else _EVERY
         for reader, index in uses(value):
             if reader.graph is self._graph and not placement.reads_on_device(reader, index):

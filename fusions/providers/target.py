@@ -34,6 +34,8 @@ class Target:
     graph_capture: bool = False
     binding_limit: int | None = None
     """In MiB, for adapters that allow more than every one does."""
+    device_only: bool = False
+    """The result may have nodes that the CPU could not run in the device's place."""
 
     @classmethod
     def create(
@@ -47,6 +49,7 @@ class Target:
         cpu_fallback: bool = True,
         graph_capture: bool = False,
         binding_limit: int | None = None,
+        device_only: bool = False,
     ) -> "Target":
         provider = None if ep is None else names.resolve(ep)
         table = None if kernels is None else read_table(Path(kernels), provider)
@@ -58,8 +61,8 @@ class Target:
             required.insert(0, main := dataclasses.replace(main, table=table))
         if adapter not in ADAPTERS:
             raise unknown("adapter", adapter, ADAPTERS)
-        if provider != names.WEBGPU and (enable_int64 or graph_capture):
-            raise OptionError("--enable-int64 and --graph-capture need --ep webgpu")
+        if provider != names.WEBGPU and (enable_int64 or graph_capture or device_only):
+            raise OptionError("--enable-int64, --graph-capture and --device-only need --ep webgpu")
         if not (main and main.in_browsers) and (adapter != "any" or binding_limit is not None):
             raise OptionError("--adapter and --binding-limit need --ep webgpu or --ep js")
         if binding_limit is not None and binding_limit < 1:
@@ -73,7 +76,7 @@ class Target:
         if not cpu_fallback:
             required = [each for each in required if each.has_own_memory]
         settings = enable_int64, adapter, cpu_fallback, graph_capture, binding_limit
-        return cls(main, required, bystanders, runtimes, *settings)
+        return cls(main, required, bystanders, runtimes, *settings, device_only or not cpu_fallback)
 
     @property
     def provider(self) -> str | None:

@@ -93,7 +93,8 @@ def check_loads(m: Match, node: ir.Node) -> None:
     """Every required release loads the node, and can run it on the CPU, as browsers may."""
     support = m.placement.support
     for cpu in m.target.fallbacks or ([m.target.profile_for(CPU)] if m.target.cpu_fallback else []):
-        objection = support.objection(cpu, node)
+        stays = m.target.device_only and not m.placement.falls_back(node)
+        objection = (support.unreadable if stays else support.objection)(cpu, node)
         if objection and not any(support.objection(cpu, old) for old in m.nodes):
             raise Refusal(f"{cpu}, to which a browser falls back, could not run it: {objection}")
 

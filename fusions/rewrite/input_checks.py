@@ -14,7 +14,7 @@ from fusions.rewrite.stops import builder, finish, stop_unless_zero
 from fusions.rewrite.workspace import Workspace
 
 BY_NAME = "differ in length; --ignore-dim-names lifts that"
-_CACHE_SLOTS, _BIAS_SLOT = (6, 7), 5
+_CACHE_SLOTS, _BIAS_SLOT, _STATE_SLOTS = (6, 7), 5, (5, 6)
 
 
 def add(workspace: Workspace, had: set[str]) -> None:
@@ -51,10 +51,16 @@ def _scopes(workspace: Workspace) -> Iterator[tuple[ir.Graph, list[ir.Value]]]:
 
 
 def _is_vouched_for(value: ir.Value, nodes: set[ir.Node]) -> bool:
-    """MultiHeadAttention stops by itself unless its past fits its query and its bias."""
+    """MultiHeadAttention stops by itself unless its past fits its query and its bias. A recurrent
+    operator is defined only for states that fit its input."""
     readers = [(node, index) for node, index in uses(value) if node in nodes]
     return bool(readers) and all(
-        node.op_type == "MultiHeadAttention" and index in _CACHE_SLOTS and operand(node, _BIAS_SLOT)
+        (
+            node.op_type == "MultiHeadAttention"
+            and index in _CACHE_SLOTS
+            and operand(node, _BIAS_SLOT)
+        )
+        or (node.op_type in ("LSTM", "GRU") and index in _STATE_SLOTS)
         for node, index in readers
     )
 

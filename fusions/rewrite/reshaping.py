@@ -16,9 +16,9 @@ def reshape(m: Match, value: ir.Value, shape: Sequence[Dim]) -> ir.Value:
     if source == shape:
         return value
     if constant_target(m, source, shape) is None:
-        if (axes := _extra_ones(shape, source)) is not None:
+        if (axes := extra_ones(shape, source)) is not None:
             return m.op.Unsqueeze(value, axes=axes)
-        if (axes := _extra_ones(source, shape)) is not None:
+        if (axes := extra_ones(source, shape)) is not None:
             return m.op.Squeeze(value, axes=axes)
     return plain_reshape(m, value, shape)
 
@@ -78,7 +78,7 @@ def _copying(source: Shape, shape: Shape) -> Shape:
     )
 
 
-def _extra_ones(longer: Shape, shorter: Shape) -> list[int] | None:
+def extra_ones(longer: Shape, shorter: Shape) -> list[int] | None:
     """Return the axes of length 1 whose removal turns one shape into the other."""
     axes: list[int] = []
     for axis, dim in enumerate(longer):

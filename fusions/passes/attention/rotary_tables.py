@@ -4,9 +4,10 @@ import numpy as np
 import onnx_ir as ir
 
 from fusions import weights
-from fusions.analysis.operators import RESHAPES, UNARY
+from fusions.analysis.dims import Dim
+from fusions.analysis.operators import RESHAPES, SELECTIONS, UNARY
 from fusions.analysis.shapes import slice_bounds
-from fusions.analysis.terms import along_last_axis
+from fusions.analysis.terms import Term, along_last_axis
 from fusions.analysis.views import permutation
 from fusions.graph import attribute, constant, kind, operands, producer, scalar
 from fusions.rewrite import Match
@@ -32,12 +33,25 @@ def halved(m: Match, table: ir.Value, width: int, *, interleaved: bool) -> ir.Va
         (row,) = along_last_axis(m.facts, width, origin)
         one, other = members(width, interleaved=interleaved)
         m.require(row[one] == row[other], "the two members of a pair may turn by different angles")
+        if (half := _earlier_half(m, origin, row[one])) is not None and not steps:
+            return half
     elif (join := producer(origin, "Concat")) and all(
         kind(node) in (*UNARY, *RESHAPES, "Mul") for node, _ in steps
     ):
         return _recomputed(m, operands(join)[0], steps)
     end, step = (width, [2]) if interleaved else (width // 2, None)
     return m.op.Slice(table, starts=[0], ends=[end], axes=[-1], steps=step)
+
+
+def _earlier_half(m: Match, table: ir.Value, half: list[Dim | Term]) -> ir.Value | None:
+    """Find the value of which a table was made by repeating each number."""
+    shape, value = (*m.shape(table)[:-1], len(half)), table
+    for _ in range(_MOST_STEPS):
+        if (node := producer(value, *SELECTIONS, "GatherND")) is None:
+            break
+        if m.shape(value := operands(node)[0]) == shape:
+            return value if along_last_axis(m.facts, len(half), value) == [half] else None
+    return None
 
 
 def _behind(m: Match, value: ir.Value, interleaved: bool) -> tuple[ir.Node, ir.Value] | None:

@@ -4,29 +4,35 @@ import onnx_ir as ir
 from fusions import weights
 from fusions.analysis.dims import Unknowable
 from fusions.analysis.windows import pads_itself, windows
-from fusions.graph import Array, Type, array, attribute, scalar
-from fusions.passes.operands import along, is_constant, largest, rounded, scaled
+from fusions.graph import Array, Type, array, attribute
+from fusions.passes.operands import along, is_constant, largest, pads_with_zeros, rounded, scaled
 from fusions.passes.repair.mending import mended
 from fusions.rewrite import Match, Replacement, any_op, op, rule, var
 
 x, k = var(), var()
 conv = any_op("Conv", "ConvTranspose")
 pad, wide, narrow = op.Pad(x, ...), op.Conv(x, ...), op.Conv(x, ...)
+before = op.BatchNormalization(x, ...)
 
 
 @rule(op.BatchNormalization(conv, ...))
 def conv_folding(m: Match) -> Replacement:
     """Works a BatchNormalization, a scale or a bias after a convolution into its weights, and a Pad
     before it into its own padding."""
-    training = attribute(m.root, "training_mode") or len(m.root.outputs) > 1
+    return _affine(m, *_statistics(m, m.root))
+
+
+def _statistics(m: Match, norm: ir.Node) -> tuple[Array, Array]:
+    """Return the factor and the shift that a BatchNormalization amounts to."""
+    training = attribute(norm, "training_mode") or len(norm.outputs) > 1
     m.require(not training, "the norm is training")
     gamma, beta, mean, variance = (
         m.need(array(value), "the statistics are not constants").astype(np.float64)
-        for value in m.root.inputs[1:]
+        for value in norm.inputs[1:]
     )
     with np.errstate(all="ignore"):
-        factor = gamma / np.sqrt(variance + attribute(m.root, "epsilon", 1e-5))
-    return _affine(m, factor, beta - mean * factor)
+        factor = gamma / np.sqrt(variance + attribute(norm, "epsilon", 1e-5))
+    return factor, beta - mean * factor
 
 
 @conv_folding.rule(op.Add(conv, k))
@@ -65,13 +71,25 @@ def _branches(m: Match) -> Replacement:
     return m.copy(big.node, m[x], total, B=sum(biases) if biases else None)
 
 
+@conv_folding.rule(op.Conv(before, ...))
+def _norm_before(m: Match) -> Replacement:
+    """Without padding, every term of a sum has been scaled and shifted."""
+    site, (scale, shift) = m.site(), _statistics(m, m.node(before))
+    is_padded = pads_itself(site) or any(site.attribute("pads", ()))
+    if is_padded or site.attribute("group", 1) > 1 or site.dtype() != Type.FLOAT:
+        return None
+    kernel = m.weight(site.value("W"))
+    space = tuple(range(1, len(kernel.shape) - 1))
+    bias = [(rows.sum(tuple(a + 1 for a in space)) @ shift) for rows in weights.blocks(kernel)]
+    total = np.concatenate(bias) + (m.weight(site.value("B")).numpy() if site.has("B") else 0)
+    new = scaled(m, kernel, np.expand_dims(scale, space), afterwards=False)
+    return m.copy(m.root, m[x], new, rounded(m, total, Type.FLOAT))
+
+
 @conv_folding.rule(op.Conv(pad, ...))
 def _pad(m: Match) -> Replacement:
     site = m.site(m.node(pad))
-    given = site.operand("constant_value")
-    fill = site.attribute("value", 0) if given is None else scalar(given)
-    zeros = fill == 0 and site.attribute("mode", "constant") == "constant"
-    m.require(zeros, "the padding may not be zeros")
+    m.require(pads_with_zeros(site), "the padding may not be zeros")
     pads = m.need(None if site.has("axes") else site.numbers("pads"), "the Pad names its axes")
     before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
     if any(before[:2] + after[:2]):

@@ -3,14 +3,16 @@ from itertools import islice
 import numpy as np
 import onnx_ir as ir
 
-from fusions.graph import Array, array, kind, operands, sole_reader, uses
-from fusions.passes.operands import is_row
-from fusions.passes.projections import PROJECTIONS, Projection, packed
+from fusions import weights
+from fusions.graph import Array, array, attribute, kind, operands, sole_reader, uses
+from fusions.passes.operands import is_constant, is_row
+from fusions.passes.projections import PROJECTIONS, Projection, packed, side_by_side
 from fusions.rewrite import Match, Replacement, any_op, rule
 
 FEWEST, MOST = 3, 4
 """With two, the Split costs as much as the product that it saves."""
-_MOST_READERS = 32
+_MOST_READERS, _MOST_GEMMS = 32, 7
+_PLAIN_GEMM = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
 
 
 @rule(any_op(*PROJECTIONS))
@@ -27,9 +29,7 @@ def projection_packing(m: Match) -> Replacement:
     parts = [own, *(each for each in others if each and each.format == own.format)][:MOST]
     if len(parts) < FEWEST:
         return None
-    size = sum(part.tensors[0].nbytes for part in parts)
-    limit = m.target.limits_of(m.target.main).binding_bytes if m.target.main else None
-    m.require(not limit or size <= limit, "its weights would be too large for some adapters")
+    _require_fits(m, sum(part.tensors[0].nbytes for part in parts))
     m.include(*(part.node for part in parts))
     ends, biases = zip(*(_with_bias(m, part) for part in parts))
     whole = packed(m, parts).build(m, m.input())
@@ -38,6 +38,37 @@ def projection_packing(m: Match) -> Replacement:
     widths = [part.width for part in parts]
     axis = len(m.shape(whole)) - 1
     return dict(zip(ends, m.emit("Split", whole, outputs=len(parts), axis=axis, split=widths)))
+
+
+@projection_packing.rule(any_op("Gemm"))
+def _gemms(m: Match) -> Replacement:
+    """As the blocks of a diffusion model have, which all read one embedding of the time."""
+    readers = (node for node, index in islice(uses(m.input()), _MOST_READERS) if index == 0)
+    later = [n for n in readers if n.graph is m.graph and m.position(n) >= m.position(m.root)]
+    parts = [node for node in sorted(later, key=m.position) if _is_linear(m, node)][:_MOST_GEMMS]
+    if len(parts) < FEWEST or parts[0] is not m.root:
+        return None
+    matrices = [m.weight(node.inputs[1]) for node in parts]
+    widths = [weights.dims(matrix)[1] for matrix in matrices]
+    _require_fits(m, sum(matrix.nbytes for matrix in matrices))
+    m.include(*parts)
+    bias = np.concatenate([m.weight(node.inputs[2]).numpy() for node in parts])
+    whole = m.op.Gemm(m.input(), side_by_side(matrices), bias)
+    pieces = m.emit("Split", whole, outputs=len(parts), axis=1, split=widths)
+    return {node.outputs[0]: piece for node, piece in zip(parts, pieces)}
+
+
+def _is_linear(m: Match, node: ir.Node) -> bool:
+    changed = (attribute(node, name, usual) != usual for name, usual in _PLAIN_GEMM.items())
+    if kind(node) != "Gemm" or any(changed) or len(operands(node)) < 3 or _is_packed(node):
+        return False
+    _, matrix, bias = operands(node)
+    return is_constant(matrix) and is_constant(bias) and m.shape(bias) == m.shape(matrix)[1:]
+
+
+def _require_fits(m: Match, size: int) -> None:
+    limit = m.target.limits_of(m.target.main).binding_bytes if m.target.main else None
+    m.require(not limit or size <= limit, "its weights would be too large for some adapters")
 
 
 def _is_packed(node: ir.Node) -> bool:

@@ -1,6 +1,5 @@
 """Indexing by a grid that only counts through a box."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -129,15 +128,18 @@ def _filled(
     m.require(len(numbers) == 1, "it writes a tensor into parts of several axes")
     result = m.constant(np.asarray(numbers[0]))
     for axis in partial:
-        for is_outside in _beyond(m, box[axis], shape[axis], shape[axis + 1 :]):
-            result = m.op.Where(is_outside, data, result)
+        result = m.op.Where(_inside(m, box[axis], shape[axis:]), result, data)
     return result
 
 
-def _beyond(m: Match, span: Span, full: Dim, later: Shape) -> Iterator[ir.Value]:
-    """Yield, for each end of a span that is not that of its axis, which places lie beyond it."""
-    column = (full, *[1] * len(later))
-    if span.start != 0:
-        yield m.op.Less(reshape(m, _counting(m, -span.start, full), column), 0)
-    if (end := span.start + span.length) != full:
-        yield m.op.Greater(reshape(m, _counting(m, -end, full), column), -1)
+def _inside(m: Match, span: Span, shape: Shape) -> ir.Value:
+    """Return which places along the first axis of `shape` lie in a span."""
+
+    def from_(place: Dim) -> ir.Value:
+        return reshape(m, _counting(m, -place, shape[0]), (shape[0], *[1] * len(shape[1:])))
+
+    end = span.start + span.length
+    if span.start == 0:
+        return m.op.Less(from_(end), 0)
+    has_begun = m.op.Greater(from_(span.start), -1)
+    return has_begun if end == shape[0] else m.op.And(has_begun, m.op.Less(from_(end), 0))

@@ -5,14 +5,15 @@ import onnx_ir as ir
 from fusions.analysis.facts import Facts
 from fusions.analysis.operators import BROADCASTS, COMMUTATIVE, ELEMENTWISE, RESHAPES
 from fusions.analysis.shapes import slice_bounds
-from fusions.graph import Type, array, attribute, kind, operands, producer, uses
+from fusions.graph import Type, array, attribute, kind, operands, producer, sole_reader, uses
 from fusions.rewrite import Match, Replacement, any_op, cleanup, op, var
+from fusions.rewrite.reshaping import expand, reshape
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Or": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1}
 """The second operand that changes nothing."""
 _LARGEST_READ = 1 << 14
 
-x = var()
+x, spread = var(), any_op("Expand")
 
 
 def _keeps_shape(node: ir.Node, facts: Facts) -> bool:
@@ -129,6 +130,22 @@ def _later_broadcast(m: Match) -> Replacement:
     small = (node.inputs[0] if (node := spread.get(v)) else v for v in operands(m.root))
     result = m.copy(m.root, *small)
     return m.copy(nodes[0], result) if m.shape(result) != m.shape(m.output) else None
+
+
+@no_op_elimination.rule(op.Expand(op.Reshape(spread, ...), ...))
+def _two_broadcasts(m: Match) -> Replacement:
+    """One Expand does the work of two that a reshape of other axes keeps apart."""
+    inner, between, shape = m.shape(m[spread]), m.shape(m.input()), m.shape(m.output)
+    same = next((at for at, pair in enumerate(zip(inner, between)) if len(set(pair)) > 1), 0)
+    if len(shape) != len(between) or shape[same:] != between[same:]:
+        return None
+    if not (sole_reader(m[spread]) and sole_reader(m.input())):
+        return None
+    if not all(have in (1, want) for have, want in zip(between, shape)):
+        return None
+    source, wide = operands(m.node(spread))[0], (*shape[:same], *inner[same:])
+    is_plain = all(have in (1, want) for have, want in zip(m.shape(source)[::-1], wide[::-1]))
+    return reshape(m, expand(m, source, wide), shape) if is_plain else None
 
 
 def _before_broadcast(m: Match, node: ir.Node) -> ir.Value:

@@ -74,19 +74,20 @@ def _nested_concats(m: Match) -> Replacement:
     return m.op.Concat(*inputs, axis=attribute(m.root, "axis"))
 
 
-@slice_merging.rule(op.Slice(joined, ...) | op.Gather(joined, ...))
-def _part_of_a_concat(m: Match) -> Replacement:
-    part, start = part_of(m.output, m.facts), 0
-    if part is None or part.axis != m.site(m.node(joined)).axis(None, len(m.shape(m[joined]))):
-        return None
+@slice_merging.rule(op.Slice(joined, ...) | op.Gather(joined, ...) | op.Split(joined, ...))
+def _parts_of_a_concat(m: Match) -> Replacement:
+    whole = m.shape(m[joined])
+    axis, start = m.site(m.node(joined)).axis(None, len(whole)), 0
+    pieces = {}
     for value in operands(m.node(joined)):
-        length = m.fixed(m.shape(value)[part.axis], "length of a part")
-        if (part.start, part.length, part.step) == (start, length, 1):
-            others = [n for axis, n in enumerate(m.shape(value)) if axis != part.axis]
-            agrees = others == [n for axis, n in enumerate(m.shape(m[joined])) if axis != part.axis]
-            return reshaping.reshape(m, value, m.shape(m.output)) if agrees else None
+        length = m.fixed(m.shape(value)[axis], "length of a part")
+        if m.shape(value) == (*whole[:axis], length, *whole[axis + 1 :]):
+            pieces[axis, start, length, 1] = value
         start += length
-    return None
+    found = {old: pieces.get(part[2:]) for old in m.root.outputs if (part := part_of(old, m.facts))}
+    if len(found) < len(m.root.outputs) or None in found.values():
+        return None
+    return {old: reshaping.reshape(m, new, m.shape(old)) for old, new in found.items() if new}
 
 
 @slice_merging.rule(op.Split(moved, ...))

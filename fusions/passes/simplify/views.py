@@ -66,10 +66,11 @@ def _across_unary(m: Match) -> Replacement:
 
 @view_merging.rule(op.Reshape(cast, ...))
 def _across_cast(m: Match) -> Replacement:
-    """Leave out a pair of reshapes that only a Cast keeps apart."""
+    """Bring two reshapes together that only a Cast keeps apart."""
     source, before = view_chain(operands(m.node(cast))[0], RESHAPES)
-    undone = before and m.shape(source) == m.shape(m.output) and sole_reader(m[cast])
-    return m.copy(m.node(cast), source) if undone else None
+    if not before or not all(sole_reader(each.outputs[0]) for each in (m.node(cast), *before)):
+        return None
+    return reshape(m, m.copy(m.node(cast), source), m.shape(m.output))
 
 
 def _plans(layout: Layout, source: Shape, goal: Shape) -> Iterator[tuple[Shape, list[int]]]:
