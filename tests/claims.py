@@ -49,16 +49,9 @@ def check_claims(model, feed, outputs):
             low, high = sizes.bounds(dim)
             assert low <= number <= high, where
         if (bounds := ranges(value)) is not None and content.size:
-            slack = (
-                1e-3
-                * float(np.abs(content[np.isfinite(content)]).max(initial=0))
-                * (content.dtype.kind == "f")
-            )
-            assert (
-                bounds[0] - slack
-                <= content.min().item()
-                <= content.max().item()
-                <= bounds[1] + slack
-            ), f"{where} {bounds}"
+            largest = float(np.abs(content[np.isfinite(content)]).max(initial=0))
+            slack = 1e-3 * largest if content.dtype.kind == "f" else 0
+            low, high = content.min().item(), content.max().item()
+            assert bounds[0] - slack <= low <= high <= bounds[1] + slack, f"{where} {bounds}"
         count += len(claims)
     return count

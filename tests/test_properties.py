@@ -1,6 +1,7 @@
 """Generated graphs give the original's values after optimizing. `--fuzz-minutes` runs longer."""
 
 import itertools
+import re
 import time
 from functools import partial
 from pathlib import Path
@@ -103,7 +104,7 @@ def check(child, model, seed, provider=CPU):
         except (AssertionError, RunError) as error:
             if provider == WEBGPU and not holds_on_device(child, model, feed, wanted):
                 continue
-            if breaks_the_standard(model, feed):
+            if breaks_the_standard(model, feed) or stops_for_emptiness(error, feed):
                 continue
             if isinstance(error, RunError) or is_stable(child, model, feed, wanted):
                 shapes = {name: np.shape(each) for name, each in feed.items()}
@@ -111,6 +112,12 @@ def check(child, model, seed, provider=CPU):
                 raise AssertionError(f"seed {seed}, {ep}, {shapes}: {error}\n{text}") from None
     assert not fusions.optimize(result, ep).report.rewrites, f"seed {seed}: a rerun changes it"
     return True
+
+
+def stops_for_emptiness(error, feed):
+    """A result may check that a size is not 0."""
+    is_check = re.search(r"fusions\.check: .* is 0;", str(error))
+    return is_check and not all(map(np.size, feed.values()))
 
 
 def breaks_the_standard(model, feed):

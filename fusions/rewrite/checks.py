@@ -36,7 +36,7 @@ MODERATE = 2**30
 """The magnitude up to which an integer input passes its check."""
 
 _ON_GPUS = "on a GPU "
-"""Begins the checks that spare the CPU: those of a result for it."""
+"""Begins the checks that spare the CPU: those for empty tensors, and all in a result for it."""
 _MHA, _SCORES_SLOT = f"{MICROSOFT}.MultiHeadAttention", 3
 
 
@@ -130,7 +130,7 @@ def _bounds(workspace: Workspace) -> Iterator[tuple[ir.Node, Bound]]:
         excused = workspace.journal.excused.get(node, ())
         for finding in (f for f in workspace.exposure.of(node) if not f.is_among(excused)):
             for bound in finding.bounds:
-                if workspace.opset >= 10 and not workspace.target.is_device:
+                if workspace.opset >= 10 and not (workspace.target.is_device and bound.most):
                     bound = bound._replace(violation=_ON_GPUS + bound.violation)
                 factor = math.gcd(*dims.terms(bound.size).values())
                 least = dims.from_terms({m: c // factor for m, c in dims.terms(bound.size).items()})

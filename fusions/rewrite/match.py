@@ -10,7 +10,7 @@ from fusions.analysis.fact import Fact, Site
 from fusions.analysis.facts import Facts
 from fusions.analysis.ranges import Range, Ranges
 from fusions.analysis.sizes import Sizes
-from fusions.graph import Type, constant, producer
+from fusions.graph import Type, constant, producer, uses
 from fusions.providers.exposure import Finding
 from fusions.providers.placement import Placement, pin
 from fusions.providers.target import Target
@@ -146,10 +146,16 @@ class Match(Builder):
         self.asked_for_facts = True
         witnesses = self._workspace.witnesses
         if found := witnesses.among_inputs(self.graph, dim):
-            return found
+            return self._protected(found[0]), found[1]
         if witnesses.inputs_give(self.graph, dim):
             return None
         return witnesses.find(self.graph, dim, self.is_ready)
+
+    def _protected(self, value: ir.Value) -> ir.Value:
+        """Return the copy through which an earlier run had the device read an input, if any."""
+        copies = (reader.outputs[0] for reader, _ in uses(value) if reader.op_type == "Compress")
+        same = (each for each in copies if self.facts[each].shape == self.facts[value].shape)
+        return next(filter(self.is_ready, same), value)
 
     def looked_up(self, key: Hashable, build: Callable[[], ir.Value]) -> ir.Value:
         """Build what `key` stands for, unless an earlier call has found it in the model."""

@@ -87,5 +87,6 @@ def _all_true(m: Match, value: ir.Value, shape: dims.Shape | None) -> tuple[ir.V
             return m.constant(np.ones(length, bool)), axis
     lengths = shape_of(m, value)
     count = m.op.Gather(lengths, [0]) if shape else m.op.ReduceProd(lengths)
+    count = lengths if len(shape or ()) == 1 else count
     ones = m.op.ConstantOfShape(count, value=ir.tensor([True], Type.BOOL))
     return ones, 0 if shape else None

@@ -11,7 +11,7 @@ from fusions.analysis.views import layout_of, view_chain
 from fusions.graph import MICROSOFT, attribute, operands, producer, sole_reader
 from fusions.passes.attention.heads import split_heads
 from fusions.passes.attention.operator import Attention, Rotary
-from fusions.passes.attention.padded_heads import without_padding
+from fusions.passes.attention.padded_heads import narrower_keys
 from fusions.rewrite import Match, Replacement
 from fusions.rewrite.reshaping import reshape
 
@@ -26,9 +26,7 @@ def absorb(m: Match) -> Replacement:
             return grouped.build(m)[0]
         if (found := _cache(m, attention)) is not None:
             return found
-    if (found := without_padding(m, attention)) is not None:
-        return found
-    richer = _rotary(m, attention) or _mask(m, attention)
+    richer = narrower_keys(m, attention) or _rotary(m, attention) or _mask(m, attention)
     return None if richer is None else dict(zip(m.root.outputs, richer.build(m)))
 
 

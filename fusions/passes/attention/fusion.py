@@ -1,4 +1,4 @@
-from fusions.passes.attention import absorbing, core, transposed
+from fusions.passes.attention import absorbing, core, padded_heads, transposed
 from fusions.passes.attention.operator import recognized
 from fusions.rewrite import Match, Replacement, rule
 
@@ -11,6 +11,7 @@ def attention_fusion(m: Match) -> Replacement:
 
 
 attention_fusion.rule(recognized)(absorbing.absorb)
+attention_fusion.rule(padded_heads.cut)(padded_heads.narrower_values)
 attention_fusion.rule(transposed.values_first)(transposed.weights_first)
 attention_fusion.rule(transposed.over_rows)(transposed.softmax_over_rows)
 attention_fusion.rule(transposed.of_swapped)(transposed.softmax_of_swapped)

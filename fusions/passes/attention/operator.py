@@ -60,13 +60,13 @@ class Attention:
 
     @classmethod
     def of(cls, m: Match) -> "Attention":
-        site = m.site()
+        site = m.site(m.node(recognized))
         get, setting = site.operand, site.attribute
         past_key, past_value = get("past_key"), get("past_value")
         rows, cos, sin = get("rows"), get("cos"), get("sin")
         mask = Mask(bool(setting("causal")), setting("window"), get("padding"))
         turning = setting("interleaved"), setting("rotary_width")
-        query, key, value, *_ = operands(m.root)
+        query, key, value, *_ = operands(site.node)
         return cls(
             query,
             key,

@@ -4,39 +4,42 @@ import dataclasses
 
 import onnx_ir as ir
 
-from fusions.analysis.operators import RESHAPES, VIEWS
+from fusions.analysis.operators import VIEWS
 from fusions.analysis.views import part_of, permutation, view_chain
-from fusions.graph import kind, operands, producer, sole_reader
-from fusions.passes.attention.operator import Attention
+from fusions.graph import kind, operands, producer
+from fusions.passes.attention.operator import Attention, recognized
 from fusions.passes.operands import pads_with_zeros
-from fusions.rewrite import Match, Replacement
+from fusions.rewrite import Match, Replacement, op
 from fusions.rewrite.reshaping import reshape
 
+cut = op.Slice(op.Reshape(recognized, ...), ...)
 
-def without_padding(m: Match, attention: Attention) -> Replacement:
-    """Zeros add nothing to a score, and those of the values are cut off again."""
+
+def narrower_keys(m: Match, attention: Attention) -> Attention | None:
+    """Zeros add nothing to a score."""
     if attention.past is not None or attention.rotary is not None:
         return None
     batch, queries, _ = m.shape(attention.query)
     padded = m.shape(attention.key)[3]
     by_head = reshape(m, attention.query, (batch, queries, attention.heads, padded))
     query, key = _unpadded(m, by_head), _unpadded(m, attention.key)
-    if query and key and (size := m.shape(key)[3]) == m.shape(query)[3]:
-        query = reshape(m, query, (batch, queries, attention.heads * size))
-        return dataclasses.replace(attention, query=query, key=key).build(m)[0]
-    view, value = sole_reader(m.output), _unpadded(m, attention.value)
-    cut = sole_reader(view.outputs[0]) if view and kind(view) in RESHAPES else None
-    part = part_of(cut.outputs[0], m.facts) if cut and kind(cut) == "Slice" else None
-    if not (value and view and cut and part):
+    if not (query and key) or (size := m.shape(key)[3]) != m.shape(query)[3]:
         return None
+    query = reshape(m, query, (batch, queries, attention.heads * size))
+    return dataclasses.replace(attention, query=query, key=key)
+
+
+def narrower_values(m: Match) -> Replacement:
+    """The zeros of the values are cut off again."""
+    attention, part = Attention.of(m), part_of(m.output, m.facts)
+    if attention.past is not None or not part or not (value := _unpadded(m, attention.value)):
+        return None
+    batch, queries, _ = m.shape(attention.query)
     shape = batch, queries, attention.heads, m.shape(value)[3]
     is_by_head = m.shape(part.source) == (*shape[:3], m.shape(attention.value)[3])
     if not is_by_head or part[2:] != (3, 0, shape[3], 1):
         return None
-    m.include(view, cut)
-    return {
-        cut.outputs[0]: reshape(m, dataclasses.replace(attention, value=value).build(m)[0], shape)
-    }
+    return reshape(m, dataclasses.replace(attention, value=value).build(m)[0], shape)
 
 
 def _unpadded(m: Match, value: ir.Value) -> ir.Value | None:

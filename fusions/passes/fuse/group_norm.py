@@ -47,7 +47,7 @@ def _on_device(m: Match, scale: Array, shift: Array) -> Replacement:
         channels_last=1,
         epsilon=attribute(node, "epsilon", 1e-5),
     )
-    if not m.runs_on_device(result):
+    if any(m.placement.support.miss(each, m.built[-1]) for each in m.target.devices):
         return None
     m.include(*filter(None, [silu]))
     return {(silu or m.root).outputs[0]: m.op.Transpose(result, perm=[0, 3, 1, 2])}

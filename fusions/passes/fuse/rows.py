@@ -35,6 +35,8 @@ def row_flattening(m: Match) -> Replacement:
         return None
     rows = [v for v in inputs if not constant(v)] if name == "Add" else inputs[:1]
     flat = next(filter(None, (_flat_source(value, m.facts) for value in rows)), None)
+    if name in NORMS and flat and shape == (1, *m.shape(flat)):
+        return None  # That is how a repair keeps the runtime from fusing it.
     biases = [value for value in inputs if name == "Add" and value not in rows]
     if flat is None or any(m.shape(value)[:-1] != shape[:-1] for value in rows):
         return None

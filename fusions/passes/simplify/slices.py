@@ -80,7 +80,8 @@ def _parts_of_a_concat(m: Match) -> Replacement:
     axis, start = m.site(m.node(joined)).axis(None, len(whole)), 0
     pieces = {}
     for value in operands(m.node(joined)):
-        length = m.fixed(m.shape(value)[axis], "length of a part")
+        if not isinstance(length := m.shape(value)[axis], int):
+            return None
         if m.shape(value) == (*whole[:axis], length, *whole[axis + 1 :]):
             pieces[axis, start, length, 1] = value
         start += length

@@ -148,7 +148,9 @@ def rotary_inside(node: Site, on: Device) -> Answer | bool:
     return bool(node.attribute("do_rotary")) and Answer.MAYBE
 
 
-@hazard(fused("BiasAdd"), fused("BiasSplitGelu"), error="should be", ways=(Way.FORMULA,))
+@hazard(
+    fused("BiasAdd"), fused("BiasSplitGelu"), error="should be", ways=(Way.FORMULA,), costly=True
+)
 def diffusion_widths(node: Site, on: Device) -> bool:
     """The kernel takes only the three widths of Stable Diffusion."""
     widths = (320, 640, 1280) if node.node.op_type == "BiasAdd" else (2560, 5120, 10240)

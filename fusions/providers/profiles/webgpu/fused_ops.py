@@ -20,8 +20,9 @@ from fusions.providers.hazard import (
     exceeds,
     fits_binding,
     fused,
+    has_elements,
 )
-from fusions.providers.profiles import common, shared
+from fusions.providers.profiles import common
 from fusions.providers.profiles.common import (
     GQA,
     MHA,
@@ -243,9 +244,9 @@ def stale_shader(node: Site, on: Device) -> bool:
 
 
 @hazard(fused("BiasAdd"), error="dispatch", rare=True, ways=(Way.FORMULA,), weakness=EMPTY)
-def empty_bias_add(node: Site, on: Device) -> Answer:
+def empty_bias_add(node: Site, on: Device) -> list[Bound]:
     """The kernel fails on a tensor without elements."""
-    return shared.is_empty(node, node.shape())
+    return has_elements(node, "a BiasAdd has no elements", *node.shape())
 
 
 @hazard(fused("LinearAttention"), ways=(Way.FULL_OPERANDS,))
