@@ -4,7 +4,7 @@ import dataclasses
 
 from latency import Race
 from peers import PEERS
-from suite import DECODE, MODELS, OTHERS, SUITE, result_path
+from suite import ARCHITECTURES, DECODE, MODELS, OTHERS, SUITE, result_path
 
 import fusions
 from fusions import allowlists
@@ -54,6 +54,12 @@ def others():
     return _against_peers(OTHERS)
 
 
+def architectures():
+    for name, model in ARCHITECTURES.items():
+        ours = {"fusions": _ours(name), "device-only": _ours(name, device_only=True)}
+        yield Race(name, _rivals(name) | ours, {"usual": model.sizes})
+
+
 def capture():
     fixed = {"batch_size": 1, "sequence_length": 128}
     setup = Setup(WEBGPU, graph_capture=True)
@@ -90,4 +96,6 @@ def passes():
         yield Race(name, entries, {"usual": SUITE[name].sizes}, 60)
 
 
-GROUPS = {each.__name__: each for each in (suite, others, capture, cpu, gelu, passes)}
+GROUPS = {
+    each.__name__: each for each in (suite, others, architectures, capture, cpu, gelu, passes)
+}

@@ -110,7 +110,32 @@ OTHERS = {
 }
 """Models outside the suite, for which nothing was tuned."""
 
-MODELS = SUITE | OTHERS
+
+@dataclasses.dataclass(frozen=True)
+class Seeded(Model):
+    """One of `architectures.py`, at full size."""
+
+    source: str = ""
+    task: str | None = None
+
+    def fetch(self) -> Path:
+        if not (path := CACHE / "exports" / self.folder / self.file).exists():
+            script = Path(__file__).with_name("architectures.py")
+            subprocess.run(
+                [sys.executable, script, path.parents[1], "full", self.folder], check=True
+            )
+        return path
+
+
+ARCHITECTURES = {
+    "unet": Seeded("unet", sizes=Sizes(), transformers=("unet", 0, 0)),
+    "sam-decoder": Seeded("sam-decoder", sizes=Sizes(), transformers=("sam2", 0, 0)),
+    "yolo": Seeded("yolo", sizes=Sizes()),
+    "modernbert": Seeded("modernbert", transformers=("bert", 12, 768)),
+    "gemma3": Seeded("gemma3", sizes=DECODE, transformers=("qwen3", 4, 640)),
+}
+
+MODELS = SUITE | OTHERS | ARCHITECTURES
 
 
 def result_path(name: str, tool: str) -> Path:

@@ -33,6 +33,8 @@ def _latency(rows):
         }
         if "nvidia" in times:
             cells["With `--adapter nvidia`"] = f"{_speedup(row, 'nvidia'):.2f}x"
+        if "device-only" in times:
+            cells["With `--device-only`"] = f"{_speedup(row, 'device-only'):.2f}x"
         if "nvidia" in times and row["size"] == "usual":
             firsts = times[best]["first"], times["fusions"]["first"]
             cells["First result: peer, ours"] = "{:,.0f}, {:,.0f}".format(*firsts)
@@ -98,22 +100,18 @@ def main(folder):
         path.stem: [json.loads(line) for line in path.read_text().splitlines()]
         for path in folder.glob("*.jsonl")
     }
-    usual = [row for row in results["suite"] if row["size"] == "usual"]
-    tables = {
-        "suite": _latency(usual),
-        "sizes": _latency(row for row in results["suite"] if row not in usual),
-        **{name: _latency(results[name]) for name in ("others", "capture", "gelu", "cpu")},
-        "passes": _passes(results["passes"]),
-        "tool": _tool(results["tool"]),
-        "counts": _counts(results["counts"]),
-        "scaling": _scaling(results["scaling"]),
-    }
+    suite = results.pop("suite", [])
+    usual = [row for row in suite if row["size"] == "usual"]
+    results |= {"suite": usual, "sizes": [row for row in suite if row not in usual]}
+    forms = {"passes": _passes, "tool": _tool, "counts": _counts, "scaling": _scaling}
+    tables = {name: forms.get(name, _latency)(rows) for name, rows in results.items() if rows}
     page = DOCS / "benchmarks.md"
     text = page.read_text()
     for name, rows in tables.items():
         text = re.sub(rf"(?<=<!-- {name} -->\n\n)(\|.*\n)*", _markdown(list(rows)), text)
     page.write_text(text)
-    _chart(usual)
+    if usual:
+        _chart(usual)
 
 
 if __name__ == "__main__":

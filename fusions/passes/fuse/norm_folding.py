@@ -31,6 +31,7 @@ def _is_open(node: ir.Node, _: object) -> bool:
 
 k = var()
 norm = any_op(*NORMS, where=_is_open)
+narrowed = op.Cast(norm, ...)
 
 
 @cleanup(op.Mul(norm, k))
@@ -48,6 +49,18 @@ def norm_folding(m: Match) -> Replacement:
     wide = m.weight(factor).numpy().astype(np.float64)
     merged = [m.weight(each).numpy() * wide for each in (scale, *bias)]
     return m.copy(node, source, *_affine(m, merged, m.dtype(scale)))
+
+
+@norm_folding.rule(op.Mul(narrowed, k))
+def _scale_after_cast(m: Match) -> Replacement:
+    """Scaling in fp32 only rounds less."""
+    types = m.dtype(m[norm]), m.dtype(m.output)
+    if types != (Type.FLOAT, Type.FLOAT16) or not (sole_reader(m[narrowed]) and constant(m[k])):
+        return None
+    source, scale, *bias = operands(node := m.node(norm))
+    if bias or not m.ranges().within(scale, 1, 1) or (factor := _affine_operand(m, scale)) is None:
+        return None
+    return m.cast(m.copy(node, source, m.cast(factor, Type.FLOAT)), Type.FLOAT16)
 
 
 @norm_folding.rule(op.Add(norm, k))

@@ -13,7 +13,7 @@ _NEUTRAL = {"Add": 0, "Sub": 0, "Or": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1}
 """The second operand that changes nothing."""
 _LARGEST_READ = 1 << 14
 
-x, spread = var(), any_op("Expand")
+x, first, second, spread = var(), var(), var(), any_op("Expand")
 
 
 def _keeps_shape(node: ir.Node, facts: Facts) -> bool:
@@ -93,12 +93,19 @@ def _neutral_operand(m: Match) -> Replacement:
 
 @no_op_elimination.rule(any_op("Where"))
 def _decided_choice(m: Match) -> Replacement:
-    given, first, second = operands(m.root)
+    given, *choices = operands(m.root)
     condition = array(given, limit=_LARGEST_READ)
     if condition is None or condition.any() != condition.all():
         return None
-    chosen = first if condition.all() else second
+    chosen = choices[not condition.all()]
     return chosen if m.shape(chosen) == m.shape(m.output) else None
+
+
+@no_op_elimination.rule(op.Where(x, first, op.Where(op.Not(x), second, var())))
+@no_op_elimination.rule(op.Where(x, first, op.Where(x, var(), second)))
+def _repeated_choice(m: Match) -> Replacement:
+    result = m.op.Where(m[x], m[first], m[second])
+    return result if m.shape(result) == m.shape(m.output) else None
 
 
 @no_op_elimination.rule(any_op(*BROADCASTS, "MatMul", where=_reads_broadcast))

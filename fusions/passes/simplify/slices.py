@@ -44,7 +44,8 @@ def slice_merging(m: Match) -> Replacement:
 
 @slice_merging.rule(op.Slice(inner, ...))
 def _nested_slices(m: Match) -> Replacement:
-    m.require(sole_reader(m[inner]), "the inner slice is shared")
+    only_sliced = all(kind(reader) == "Slice" and not at for reader, at in uses(m[inner]))
+    m.require(only_sliced and not m[inner].is_graph_output(), "the inner slice is shared")
     spans = {}
     for node in (m.node(inner), m.root):
         site = m.site(node)
