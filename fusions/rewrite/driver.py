@@ -18,6 +18,8 @@ from fusions.rewrite.refusal import Choice, Refusal
 from fusions.rewrite.workspace import Position, Workspace
 
 _REWRITES_PER_NODE = 40
+_MOST_GENERATIONS = 1000
+"""How often a node may take the place of one that did so itself. Each lengthens its position."""
 
 
 def attempt(
@@ -69,11 +71,11 @@ class Driver:
         self._enqueue(start)
         try:
             while self._heap:
-                node = heapq.heappop(self._heap)[-1]
+                _, position, node = heapq.heappop(self._heap)
                 self._queued.discard(node)
                 if workspace.is_alive(node):
                     self._visit(node)
-                if len(steps) > limit:
+                if len(steps) > limit or len(position) > _MOST_GENERATIONS:
                     raise unsettled(steps[-100:])
                 if not self._heap and len(steps) > settled:
                     # What stood in the way of a near match may have gone since.

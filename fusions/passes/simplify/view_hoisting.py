@@ -131,6 +131,7 @@ def _lifted_parts(m: Match) -> Replacement:
 
 
 def _added_axes(m: Match, node: ir.Node) -> tuple[int, ...]:
-    if kind(node) not in RESHAPES:
+    reader = sole_reader(node.outputs[0])
+    if kind(node) not in RESHAPES or (reader and kind(reader) in RESHAPES):  # Those two merge.
         return ()
     return tuple(extra_ones(m.shape(node.outputs[0]), m.shape(node.inputs[0])) or ())
