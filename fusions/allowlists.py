@@ -68,3 +68,10 @@ LEVEL_2: dict[str, set[str] | None] = {
     "UploadGathering": {WEBGPU, JS},
     "CapturedOutputCopying": {WEBGPU, JS},
 }
+
+LOSSY: dict[str, set[str] | None] = {
+    "Int8Restating": ANY,
+    "Float16Conversion": ANY,
+    "WeightQuantization": {CPU, CUDA, DML, WEBGPU, JS},
+}
+"""These run only for `--dtype`. Their entries name targets."""

@@ -43,8 +43,11 @@ def optimize(
     workspace, report = job.run()
     if not job.target.cpu_fallback:
         job.require_no_fallback(report.after)
-    if verify:
-        report.notes.append(job.verify(workspace, None if verify is True else verify))
+    feeds = None if isinstance(verify, bool) else verify
+    if report.conversion and (verify or options.get("max_error") is not None):
+        job.measure(workspace, report.conversion, feeds)
+    elif verify:
+        report.notes.append(job.verify(workspace, feeds))
     return Result(interop.like(model, workspace.model), report)
 
 

@@ -4,32 +4,33 @@ import bisect
 import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
 from fusions import finishing, interop
 from fusions.collector import patient_collector
-from fusions.errors import CheckError, FallbackError
+from fusions.errors import CheckError, FallbackError, OptionError
 from fusions.files import gaps
 from fusions.files.writer import size_of
 from fusions.fixed_sizes import declare_outputs, fix_sizes
 from fusions.graph import count_ops
 from fusions.interop import ModelLike
+from fusions.lossy import dtypes
 from fusions.options import Options, TargetOptions
 from fusions.pipeline import Pipeline
 from fusions.providers.placement import assign
 from fusions.providers.support import Cause
 from fusions.providers.target import Target
 from fusions.report import notes
-from fusions.report.data import Report, Survey
+from fusions.report.data import Conversion, Report, Survey
 from fusions.report.survey import findings, listing, survey
 from fusions.rewrite import checks, input_checks
 from fusions.rewrite.journal import Journal, OutOfSteps, Step
 from fusions.rewrite.workspace import Liberties, Workspace
 
 if TYPE_CHECKING:
+    from fusions.runtime.reference import Feeds
     from fusions.runtime.verify import Verifier
 
 _ALLOWED_SHARE, _ALLOWED_BYTES = 0.01, 100_000
@@ -57,6 +58,11 @@ class Job:
         )
         self._progress = options.get("progress", lambda _: None)
         self._fixed = options.get("dims", {}), options.get("input_shapes", {})
+        self.dtype = dtypes.parse_one(options.get("dtype", ()))
+        if self.dtype.bits and level == 1:
+            raise OptionError(f"--dtype {self.dtype.name} needs --ep, and Level 2")
+        if options.get("max_error") is not None and not self.dtype.is_lossy:
+            raise OptionError("--max-error needs a --dtype that changes the values")
 
     def run(self, *, all_nodes: bool = False) -> tuple[Workspace, Report]:
         """Constants may grow on the way. If they end up too large, start again more frugally."""
@@ -64,7 +70,7 @@ class Job:
             for tries in range(1, _MOST_TRIES + 2):
                 workspace, report = self._attempt(all_nodes)
                 extra, before = _extra_bytes(report), report.before.bytes or 0
-                if extra <= max(_ALLOWED_BYTES, _ALLOWED_SHARE * before):
+                if self.dtype.is_lossy or extra <= max(_ALLOWED_BYTES, _ALLOWED_SHARE * before):
                     break
                 if (frugal := self._more_frugal(workspace, tries)) == self._liberties:
                     gains = self._gains(workspace.journal)
@@ -91,7 +97,7 @@ class Job:
             goal = "graph capture" if self.target.graph_capture else "running without the CPU"
             raise FallbackError("\n  ".join([f"these nodes are in the way of {goal}:", *lines]))
 
-    def verify(self, result: Workspace, feeds: Sequence[Mapping[str, Any]] | None) -> str:
+    def verify(self, result: Workspace, feeds: "Feeds | None") -> str:
         """Compare with the original. On a difference, find the first rewrite that causes one."""
         from fusions.runtime.places import Wishes  # Most runs need none of this.
         from fusions.runtime.verify import Verifier
@@ -105,6 +111,18 @@ class Job:
                     raise CheckError(f"{verdict.summary} {_blame(step)}")
                 summaries.append(verdict.summary)
         return " ".join(summaries)
+
+    def measure(self, result: Workspace, conversion: Conversion, feeds: "Feeds | None") -> None:
+        """Record what a conversion costs, and hold that to `max_error`."""
+        from fusions.lossy import measuring
+        from fusions.runtime.places import Wishes
+
+        self._progress("measure the error")
+        feeds = feeds or measuring.unseen_text(self._source, result.model)
+        for place in Wishes(self.target, near=interop.folders_of(self._source)).places():
+            conversion.costs.extend(measuring.measure(self._source, result.model, place, feeds))
+        if (most := self._options.get("max_error")) is not None:
+            measuring.require_within(conversion, most)
 
     def _first_wrong(self, steps: list[Step], verifier: "Verifier") -> Step | None:
         def is_wrong_after(count: int) -> bool:
@@ -135,7 +153,12 @@ class Job:
         nodes = listing(workspace.placement) if all_nodes else []
         checks.drop_passed(workspace)
         journal.inputs_read = input_checks.inputs_read(model)
-        pipeline.run(workspace, self._progress)
+        conversion = None
+        if self.dtype.is_lossy and not trainable:
+            conversion = self._convert(workspace)
+            interface = finishing.interface_of(model)
+        else:
+            pipeline.run(workspace, self._progress)
         oldest = finishing.finish(workspace, interface)
         if any(self._fixed):
             declare_outputs(model, workspace.facts)
@@ -160,7 +183,26 @@ class Job:
             checks=checks.described(model),
             oldest_runtime=oldest and str(oldest),
             runtimes=list(map(str, self.target.runtimes)),
+            conversion=conversion,
         )
+
+    def _convert(self, workspace: Workspace) -> Conversion:
+        """The exact passes fuse in fp32 first. Afterwards they tidy up, and repair for the type."""
+        from fusions.lossy.conversion import Converter
+
+        options, journal = self._options, workspace.journal
+        blames = options.get("max_error") is not None
+        calibration = options.get("calibration", True)
+        converter = Converter(workspace, self.dtype, calibration, blames, self._progress)
+        converter.restate()
+        self._pipeline.run(workspace, self._progress)
+        finishing.make_runnable(workspace)
+        journal.refusals.clear()
+        conversion, refused = converter.convert(), dict(journal.refusals)
+        self._pipeline.run(workspace, self._progress)
+        for node, reasons in refused.items():
+            journal.refusals.setdefault(node, {}).update(reasons)
+        return conversion
 
     def _more_frugal(self, workspace: Workspace, tries: int) -> Liberties:
         """Without the CPU, a constant that is not folded would keep the model from loading."""

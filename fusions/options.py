@@ -1,7 +1,7 @@
 """The keyword arguments of the library, which are named after the command's flags."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from fusions.interop import PathLike
 from fusions.pipeline import Pipeline, Progress
@@ -27,4 +27,7 @@ class Options(TargetOptions, total=False):
     dims: Mapping[str, int]
     input_shapes: Mapping[str, Sequence[int]]
     ignore_dim_names: bool
+    dtype: str | Sequence[str]
+    calibration: Sequence[Mapping[str, Any]] | bool
+    max_error: float | None
     progress: Progress

@@ -2,9 +2,13 @@
 
 import dataclasses
 import hashlib
+import itertools
 import math
 import os
+import tempfile
+import threading
 import typing
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -110,6 +114,28 @@ class Derived(Streamed):
         )
 
 
+class Spool:
+    """Keeps computed weights in a nameless file, which lasts as long as any of them."""
+
+    def __init__(self) -> None:
+        self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def add(self, content: Array) -> Streamed:
+        dtype, (height, *row) = content.dtype, content.shape
+        with self._lock:
+            offset, stride = self._file.seek(0, os.SEEK_END), content.nbytes // height
+            self._file.write(np.ascontiguousarray(content).data)
+
+        def read(start: int, stop: int) -> Array:
+            with self._lock:
+                self._file.seek(offset + start * stride)
+                data = self._file.read((stop - start) * stride)
+            return np.frombuffer(data, dtype).reshape(stop - start, *row)
+
+        return Streamed(ir.DataType.from_numpy(dtype), content.shape, read)
+
+
 def dims(tensor: Tensor) -> tuple[int, ...]:
     if type(tensor) is ir.TensorProtoTensor:  # Its `shape` is built anew each time.
         return tuple(tensor.raw.dims)
@@ -208,6 +234,17 @@ def transposed(matrix: Tensor) -> Derived:
         return columns
 
     return Derived(matrix.dtype, (width, height), compute, "transposed", matrix)
+
+
+def stacked(parts: Sequence[Tensor]) -> Derived:
+    """Join tensors along their first axis."""
+    starts = [0, *itertools.accumulate(dims(part)[0] for part in parts)]
+
+    def compute(start: int, stop: int) -> Array:
+        spans = ((max(start, a) - a, min(stop, b) - a) for a, b in itertools.pairwise(starts))
+        return np.concatenate([rows(p, a, b) for p, (a, b) in zip(parts, spans) if a < b])
+
+    return Derived(parts[0].dtype, (starts[-1], *dims(parts[0])[1:]), compute, "stacked", *parts)
 
 
 def scaled(tensor: Tensor, factor: Array) -> Derived:

@@ -18,6 +18,16 @@ def optimize(
     destination: Annotated[Path, Argument(help="Where the result goes. It may be the source.")],
     ep: flags.Ep = None,
     runtime: flags.Runtime = None,
+    dtype: Annotated[
+        str,
+        Option(help="fp16, q8, q4, q8f16 or q4f16: smaller, not exact. A folder takes several."),
+    ] = "fp32",
+    no_calibration: Annotated[
+        bool, Option("--no-calibration", help="Convert without running the model.")
+    ] = False,
+    max_error: Annotated[
+        float | None, Option(help="Fail if --dtype costs more: KL for logits, else relative error.")
+    ] = None,
     level: Annotated[int, Option(help="1 emits standard ONNX only; 2 needs --ep.")] = 2,
     only: Annotated[flags.Repeated, Option(metavar="PASS", help="Run only these.")] = None,
     skip: Annotated[flags.Repeated, Option(metavar="PASS", help="Leave these out.")] = None,
@@ -55,7 +65,11 @@ def optimize(
     from fusions.report import expectations, terminal, text
     from fusions.runtime.feeds import read_feed
 
+    feeds = [read_feed(path) for path in inputs or ()]
     options = flags.by_name(assign, dim, input_shape) | Options(
+        dtype=dtype,
+        calibration=not no_calibration and (feeds or True),
+        max_error=max_error,
         runtime=runtime or (),
         level=level,
         only=flags.names(only),
@@ -73,7 +87,6 @@ def optimize(
     for path in report or ():
         if path.suffix not in (".json", ".html"):
             raise OptionError(f"--report writes .json or .html, not {path}")
-    feeds = [read_feed(path) for path in inputs or ()]
     with flags.progress(source.name) as options["progress"]:
         if is_folder := source.is_dir():
             whole: Any = api.optimize_folder(

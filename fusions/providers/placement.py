@@ -41,6 +41,12 @@ def becomes_initializer(node: ir.Node | None) -> bool:
     )
 
 
+def _is_view_of_codes(node: ir.Node) -> bool:
+    """Quantized weights that two kernels share are reshaped once, when the runtime loads them."""
+    codes = constant(node.inputs[0]) if kind(node) == "Reshape" else None
+    return codes is not None and codes.dtype == Type.UINT8 and all(map(constant, node.inputs))
+
+
 def set_pin(node: ir.Node, provider: str) -> None:
     node.metadata_props[PROVIDER] = provider
     node.metadata_props.pop(PREDICTED, None)
@@ -143,7 +149,7 @@ class Placement:
         main = self.target.main
         if main is None or main.provider == names.CPU or becomes_initializer(node):
             return None
-        miss = self.support.miss(main, node)
+        miss = None if _is_view_of_codes(node) else self.support.miss(main, node)
         if miss is not None and self.support.miss(self.target.profile_for(names.CPU), node):
             signature = signature_of(node, self.facts.model)
             if signature is not None and signature.has_body and self._is_float(node):

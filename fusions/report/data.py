@@ -7,7 +7,7 @@ from typing import Any
 from fusions.errors import ModelError
 
 FORMAT = "fusions.report"
-VERSION = 2
+VERSION = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +92,46 @@ class Survey:
 
 
 @dataclasses.dataclass(frozen=True)
+class Layer:
+    """One matrix of a converted model, named for a node that reads it."""
+
+    name: str
+    type: str
+    before: int
+    after: int
+    """Bytes."""
+    error: float | None
+    """Of its quantized weights, relative to their size."""
+    share: float | None
+    """Of the error that all matrices cause in the outputs, if that was measured."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Cost:
+    """How far one output is from the original's: as a distribution, if it holds logits."""
+
+    output: str
+    where: str = ""
+    kl: float | None = None
+    top_token: float | None = None
+    cosine: float | None = None
+    relative: float | None = None
+
+    @property
+    def error(self) -> float:
+        return self.kl or self.relative or 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversion:
+    dtype: str
+    calibration: str | None
+    """What the model was calibrated on."""
+    layers: list[Layer]
+    costs: list[Cost] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
 class Report:
     provider: str | None
     before: Survey
@@ -112,6 +152,8 @@ class Report:
     """The release of ONNX Runtime from which all load and run the result."""
     runtimes: list[str] = dataclasses.field(default_factory=list)
     """The runtimes that the result was made for, if any were named."""
+    conversion: Conversion | None = None
+    """What `--dtype` did."""
 
     def to_data(self) -> dict[str, Any]:
         return {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
@@ -131,7 +173,8 @@ class Report:
             }
             surveys = {key: _survey(data[key]) for key in ("before", "after")}
             nodes = [Node(**each) for each in data["nodes"]]
-            return cls(**data | surveys | findings | {"nodes": nodes})
+            conversion = data.get("conversion") and _conversion(data["conversion"])
+            return cls(**data | surveys | findings | {"nodes": nodes, "conversion": conversion})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ModelError(f"that is not a report ({error!r})") from error
 
@@ -140,3 +183,8 @@ def _survey(data: dict[str, Any]) -> Survey:
     kinds: dict[str, Any] = {"fallbacks": Fallback, "copies": Copy, "hazards": Finding}
     data |= {key: [kind(**each) for each in data[key]] for key, kind in kinds.items()}
     return Survey(**data)
+
+
+def _conversion(data: dict[str, Any]) -> Conversion:
+    layers, costs = [Layer(**each) for each in data["layers"]], data["costs"]
+    return Conversion(data["dtype"], data["calibration"], layers, [Cost(**each) for each in costs])

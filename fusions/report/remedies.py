@@ -30,7 +30,7 @@ _DYNAMIC_INT8 = frozenset(
 def remedy(op: str, cause: Cause, is_result: bool) -> str:
     """`is_result` marks a model on which `optimize` has already done what it can."""
     if op in _DYNAMIC_INT8:
-        return "dynamic int8 quantization is for the CPU; take the model's fp16 or 4-bit file"
+        return "dynamic int8 quantization is for the CPU; `fusions optimize --dtype q8` restates it"
     if is_result or cause not in _TRY:
         return _OTHERWISE[cause]
     return f"{_TRY[cause]}; otherwise {_OTHERWISE[cause]}"

@@ -10,7 +10,7 @@ from rich.padding import Padding
 from fusions.analysis.operators import NORMS
 from fusions.providers.names import short
 from fusions.providers.support import HARMLESS
-from fusions.report.data import Finding, Report, Survey
+from fusions.report.data import Conversion, Cost, Finding, Report, Survey
 from fusions.report.terminal import plain, table
 
 _LISTED = 3
@@ -39,6 +39,7 @@ def summary(report: Report) -> Iterator[RenderableType]:
     ops = report.after.ops
     if fused := [f"{ops[op]} {op}" for op in ops if op not in report.before.ops and op in _FUSED]:
         yield plain(f"Fused: {', '.join(fused)}.")
+    yield from map(plain, conversion_lines(report.conversion))
     for repair in report.repairs:
         yield plain(f"Repaired {_some(repair.nodes)}: {repair.reason}")
     if costly := _costly(report.after):
@@ -48,6 +49,26 @@ def summary(report: Report) -> Iterator[RenderableType]:
     if refused := sum(len(each.nodes) for each in report.near_misses):
         yield plain(f"Patterns left as they are: {refused}. `fusions explain` says why.")
     yield from _closing(report)
+
+
+def conversion_lines(conversion: Conversion | None) -> Iterator[str]:
+    if conversion is None:
+        return
+    types = Counter(layer.type for layer in conversion.layers)
+    matrices = ", ".join(f"{count} in {name}" for name, count in types.most_common())
+    calibrated = f", calibrated on {conversion.calibration}" if conversion.calibration else ""
+    yield f"Converted to {conversion.dtype}{calibrated}." + f" Matrices: {matrices}." * bool(types)
+    yield from map(described, conversion.costs)
+    if not conversion.costs:
+        yield "That changes the outputs; --verify measures by how much."
+
+
+def described(cost: Cost) -> str:
+    if cost.kl is None:
+        figures = f"a relative error of {cost.relative:.2g} and a cosine of {cost.cosine:.5f}"
+    else:
+        figures = f"a KL divergence of {cost.kl:.2g}, and {cost.top_token:.0%} the same top token"
+    return f"On {cost.where}, {cost.output!r} has {figures}."
 
 
 def _costly(model: Survey) -> Counter[str]:

@@ -89,9 +89,12 @@ class Editor:
             self.disturbed += outcome
         return isinstance(outcome, list)
 
-    def would_apply(self, root: ir.Node, action: Action) -> bool:
+    def would_apply(self, root: ir.Node, action: Action, *, explain: bool = False) -> bool:
         workspace = self._current
-        return attempt(workspace, Match(workspace, root), action, self._pass, commit=False) == []
+        outcome = attempt(workspace, Match(workspace, root), action, self._pass, commit=False)
+        if isinstance(outcome, Reason) and explain:
+            workspace.journal.refuse(root, self._pass.name, outcome)
+        return outcome == []
 
     def remove_dead(self) -> None:
         """Remove the nodes and the constants that no output depends on."""

@@ -7,7 +7,6 @@ from fusions.analysis import dims
 from fusions.errors import CheckError
 from fusions.graph import Type, label, producer
 from fusions.providers import overtaking
-from fusions.providers.copies import Copy
 from fusions.rewrite import checks
 from fusions.rewrite.edit import install
 from fusions.rewrite.lengths import shape_of
@@ -35,7 +34,9 @@ def protect_uploads(workspace: Workspace) -> None:
         return
     for each in exposed_now:
         if (axis := _free_axis(workspace, each.value)) is None:
-            _pass_through_host(workspace, each)
+            for graph in dict.fromkeys(reader.graph for reader in each.readers):
+                readers = [reader for reader in each.readers if reader.graph is graph]
+                _pass_through_host(workspace, each.value, readers)
         else:
             _rename(workspace, each.value, axis)
 
@@ -60,9 +61,8 @@ def _rename(workspace: Workspace, value: ir.Value, axis: int) -> None:
     value.shape = ir.Shape([name if at == axis else None for at in range(len(fact.shape or ()))])
 
 
-def _pass_through_host(workspace: Workspace, upload: Copy) -> None:
+def _pass_through_host(workspace: Workspace, value: ir.Value, readers: list[ir.Node]) -> None:
     """Only the CPU has Compress, and the length of its result is not known beforehand."""
-    value, _, readers = upload
     first = min(readers, key=workspace.positions.__getitem__)
     m, shape = Match(workspace, first), workspace.facts[value].shape
     try:

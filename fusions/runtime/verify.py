@@ -117,9 +117,9 @@ class Verifier(contextlib.ExitStack):
         with contextlib.ExitStack() as stack:
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             self._runner, self._setup = place
-            self._where = self._runner.describe(self._setup)
+            self.where = self._runner.describe(self._setup)
             self._lenient = dataclasses.replace(self._setup, cpu_fallback=True, graph_capture=False)
-            self._original = self._as_file(original, "original")
+            self._original = as_file(original, self._folder / "original.onnx")
             model = files.load(self._original)
             _narrow_inputs(model, interop.to_ir(like))
             self._precisions, self._tolerance = precisions(model), tolerance
@@ -128,16 +128,16 @@ class Verifier(contextlib.ExitStack):
                 Place(cpu, Setup(optimize=False)),
                 Place(self._runner, Setup(self._setup.provider, False)),
             ]
-            self._reference = Reference(self._original, model, feeds, unfused)
+            self.reference = Reference(self._original, model, feeds, unfused)
             self.push(stack.pop_all())
 
     def compare(self, other: ModelLike, *, unfinished: bool = False) -> Verdict:
         """`unfinished` marks a model that may still need the CPU, whatever the target says."""
-        feeds, setup = self._reference.feeds, self._lenient if unfinished else self._setup
+        feeds, setup = self.reference.feeds, self._lenient if unfinished else self._setup
         try:
-            outcomes = self._runner.run(self._as_file(other, "other"), setup, feeds)
+            outcomes = self._runner.run(as_file(other, self._folder / "other.onnx"), setup, feeds)
         except RunError as failure:
-            return Verdict(False, f"The second model does not load on {self._where}: {failure}.")
+            return Verdict(False, f"The second model does not load on {self.where}: {failure}.")
         judged = [self._judge(index, outcome) for index, outcome in enumerate(outcomes)]
         if any(each.fault for each in judged):
             judged = [self._judge(i, outcome, self._own[i]) for i, outcome in enumerate(outcomes)]
@@ -146,20 +146,25 @@ class Verifier(contextlib.ExitStack):
         for index in (index for index in usable if judged[index].fault):
             shapes = (f"{name}{list(np.shape(each))}" for name, each in [*feeds[index].items()][:4])
             error, fault = judged[index]
-            return Verdict(False, f"On {self._where}, with {', '.join(shapes)}, {fault}.", error)
+            return Verdict(False, f"On {self.where}, with {', '.join(shapes)}, {fault}.", error)
         if unfinished:
             return Verdict(True, "")
         remark, culprit = self._remark_on_original()
-        if not any(self._reference.says_something(index) for index in usable):
+        if not any(self.reference.says_something(index) for index in usable):
             raise BothWrong(
-                f"nothing was verified: both are wrong on {self._where}.{remark}", culprit
+                f"nothing was verified: both are wrong on {self.where}.{remark}", culprit
             )
         worst = max(judged[index].error for index in usable)
         return Verdict(True, self._summary(len(usable), worst) + remark, worst, culprit)
 
+    def outcomes(self, other: ModelLike, feeds: Sequence[Feed]) -> list[Outcome]:
+        return self._runner.outcomes(
+            as_file(other, self._folder / "other.onnx"), self._setup, feeds
+        )
+
     def _summary(self, count: int, worst: float) -> str:
-        reference = self._reference
-        summary = f"Verified on {self._where} with {count} sets of inputs"
+        reference = self.reference
+        summary = f"Verified on {self.where} with {count} sets of inputs"
         summary += f"; the largest relative error is {worst:.1e}."
         if unusable := len(reference.feeds) - count:
             summary += f" Not compared: {unusable} more, on which both are wrong there."
@@ -170,7 +175,7 @@ class Verifier(contextlib.ExitStack):
         return summary
 
     def _remark_on_original(self) -> tuple[str, Culprit | None]:
-        feeds = self._reference.feeds if self._setup.provider != CPU else []
+        feeds = self.reference.feeds if self._setup.provider != CPU else []
         index = next((index for index in range(len(feeds)) if self._fault_of(index)), None)
         if index is None:
             return "", None
@@ -184,7 +189,7 @@ class Verifier(contextlib.ExitStack):
 
     def _on_cpu(self, path: Path, feed: Feed) -> Outcome:
         try:
-            return self._reference.run(path, [feed])[0]
+            return self.reference.run(path, [feed])[0]
         except RunError as error:
             return error
 
@@ -194,7 +199,7 @@ class Verifier(contextlib.ExitStack):
     @functools.cached_property
     def _own(self) -> list[Outcome]:
         """What the original gives when it is run as the other model is."""
-        return self._runner.outcomes(self._original, self._lenient, self._reference.feeds)
+        return self._runner.outcomes(self._original, self._lenient, self.reference.feeds)
 
     def _fault_of(self, index: int) -> str | None:
         """Say how the original goes wrong on the provider, beyond what its rounding explains."""
@@ -204,13 +209,13 @@ class Verifier(contextlib.ExitStack):
         )
 
     def _judge(self, index: int, got: Outcome, own: Outcome | None = None) -> _Difference:
-        wanted = self._reference.outputs[index]
+        wanted = self.reference.outputs[index]
         if isinstance(got, RunError):
             return _Difference(math.inf, f"the second model fails: {got}")
         if list(wanted) != list(got):
             return _Difference(math.inf, f"the outputs are {list(got)}, not {list(wanted)}")
         worst = 0.0
-        for name in (name for name in wanted if name not in self._reference.random):
+        for name in (name for name in wanted if name not in self.reference.random):
             error, fault = difference(wanted[name], got[name], self._allowed(name, wanted, own))
             if fault:
                 return _Difference(error, f"output {name!r} {fault}")
@@ -226,13 +231,14 @@ class Verifier(contextlib.ExitStack):
         is_noise = noise <= (_NOISIEST_QUANTIZED if is_quantized else _NOISIEST * usual)
         return max(usual, _NOISE_MARGIN * noise) if is_noise else usual
 
-    def _as_file(self, model: ModelLike, name: str) -> Path:
-        """The runtime reads only binary files, and follows no links to data files."""
-        path = Path(model) if isinstance(model, str | os.PathLike) else None
-        if path and path.is_file() and not path.is_symlink() and not text_format_of(path):
-            return path
-        files.save(interop.to_ir(model), self._folder / f"{name}.onnx")
-        return self._folder / f"{name}.onnx"
+
+def as_file(model: ModelLike, spare: Path) -> Path:
+    """The runtime reads only binary files, and follows no links to data files."""
+    path = Path(model) if isinstance(model, str | os.PathLike) else None
+    if path and path.is_file() and not path.is_symlink() and not text_format_of(path):
+        return path
+    files.save(interop.to_ir(model), spare)
+    return spare
 
 
 def _narrow_inputs(model: ir.Model, other: ir.Model) -> None:

@@ -178,7 +178,7 @@ def two_bits(node: Site, on: Device) -> bool:
     return node.count("bits", 4) == 2
 
 
-@hazard(_N_BITS, error="quantization is supported")
+@hazard(_N_BITS, error="quantization is supported", costly=True)
 def eight_bits(node: Site, on: Device) -> bool:
     """The kernel takes no 8-bit weights."""
     return node.count("bits", 4) == 8

@@ -1,0 +1,76 @@
+"""Inputs on which to calibrate and to measure. A language model writes its own."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from fusions.graph import Array
+from fusions.runtime.feeds import UNUSUAL, USUAL, Sizes, caches, make_feed
+from fusions.runtime.runner import Feed, Setup
+from fusions.runtime.session import open_session
+
+IDS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
+TOKENS = 128
+
+_STARTS = 4096
+"""A text begins with one of the first tokens of the vocabulary, where the common ones are."""
+_FIRST_SEED = 100
+"""Past those of the inputs on which a result is measured."""
+_MADE_UP = (Sizes(2, 64, 0, padded=False), Sizes(2, 64, 8), Sizes(2, 1, 40))
+
+
+class Writer(NamedTuple):
+    """A language model that needs nothing but tokens and its cache."""
+
+    start: Feed
+    """The inputs for one token on an empty cache."""
+    carried: dict[str, str]
+    """The output that each cache input takes in the next step."""
+
+    @classmethod
+    def of(cls, model: ir.Model) -> "Writer | None":
+        inputs, outputs = ([v.name for v in s] for s in (model.graph.inputs, model.graph.outputs))
+        pasts, presents = ([n for n in caches(model) if n in side] for side in (inputs, outputs))
+        fits = pasts and len(pasts) == len(presents) and IDS in inputs and LOGITS in outputs
+        if not fits or set(inputs) - {IDS, MASK, POSITIONS, *pasts}:
+            return None
+        ids = model.graph.inputs[inputs.index(IDS)].shape
+        if ids is None or len(ids) != 2 or any(isinstance(length, int) for length in ids):
+            return None
+        return cls(make_feed(model, Sizes()), dict(zip(pasts, presents)))
+
+    def feed(self, ids: Array, past: int = 0) -> Feed:
+        """The caches are empty."""
+        batch, count = ids.shape
+        positions = np.broadcast_to(np.arange(past, past + count), ids.shape)
+        given = {IDS: ids, MASK: np.ones((batch, past + count)), POSITIONS: positions}
+        return {
+            name: given[name].astype(like.dtype) if name in given else like.repeat(batch, 0)
+            for name, like in self.start.items()
+        }
+
+
+def write(path: Path, setup: Setup, writer: Writer, count: int, seed: int) -> Array:
+    """Sample `count` texts. For a `Child` to call."""
+    session, rng = open_session(path, setup), np.random.default_rng(seed)
+    wanted = [LOGITS, *writer.carried.values()]
+    vocabulary = session.run([LOGITS], writer.feed(np.zeros((1, 1))))[0].shape[-1]
+    texts, past = rng.integers(0, min(vocabulary, _STARTS), (count, 1)), dict[str, Array]()
+    for step in range(TOKENS - 1):
+        logits, *presents = session.run(wanted, writer.feed(texts[:, -1:], step) | past)
+        past, scores = dict(zip(writer.carried, presents)), logits[:, -1].astype(np.float32)
+        totals = np.exp(scores - scores.max(-1, keepdims=True)).cumsum(-1)
+        drawn = (totals < rng.random((count, 1)) * totals[:, -1:]).sum(-1, keepdims=True)
+        texts = np.hstack([texts, drawn])
+    return texts
+
+
+def made_up(model: ir.Model, rounds: int) -> Iterator[list[Feed]]:
+    """Yield sets of inputs, of which the later are for models that take none of the earlier."""
+    small = [dataclasses.replace(each, pixels=64) for each in _MADE_UP]
+    for sizes in (small * rounds, _MADE_UP * rounds, USUAL, UNUSUAL):
+        yield [make_feed(model, each, _FIRST_SEED + at) for at, each in enumerate(sizes)]
