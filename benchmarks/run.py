@@ -4,6 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
+import conversions
 import counts
 import latency
 import races
@@ -12,6 +13,7 @@ from suite import MODELS, SUITE
 
 MEASUREMENTS = {
     "tool": tool.beside_peers,
+    "conversions": conversions.compare,
     "counts": counts.count,
     "predictions": counts.predictions,
 }
@@ -22,7 +24,8 @@ def main():
     commands = parser.add_subparsers(dest="command", required=True)
     for name in MEASUREMENTS:
         models = commands.add_parser(name)
-        models.add_argument("models", nargs="*", default=list(SUITE), help=", ".join(MODELS))
+        usual = conversions.NAMES if name == "conversions" else SUITE
+        models.add_argument("models", nargs="*", default=list(usual), help=", ".join(MODELS))
     commands.add_parser("scaling")
     pack = commands.add_parser("pack", help="prepare a folder of graphs to time")
     pack.add_argument("group", choices=races.GROUPS)

@@ -22,9 +22,9 @@ _LAYER = """a{i} = Add(x{i}, bias)  b{i} = Div(a{i}, root)  c{i} = Erf(b{i})  d{
 """
 
 
-def _measure(*arguments):
-    """Return the wall time and peak memory of a Python command, or None if it fails."""
-    command = [sys.executable, "-c", _WATCH, sys.executable, *map(str, arguments)]
+def measure(*arguments):
+    """Return the wall time and peak memory of a command, or None if it fails."""
+    command = [sys.executable, "-c", _WATCH, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         return None
@@ -33,7 +33,7 @@ def _measure(*arguments):
 
 
 def _fusions(source, result):
-    return _measure("-m", "fusions", "optimize", source, result, "--ep", "webgpu")
+    return measure(sys.executable, "-m", "fusions", "optimize", source, result, "--ep", "webgpu")
 
 
 def beside_peers(names):
@@ -50,7 +50,9 @@ def beside_peers(names):
             hints = MODELS[name].transformers
             ours = tool == "fusions"
             tools[tool] = (
-                _fusions(source, result) if ours else _measure(peers, tool, source, result, *hints)
+                _fusions(source, result)
+                if ours
+                else measure(sys.executable, peers, tool, source, result, *hints)
             )
         yield {"model": name, "megabytes": source.stat().st_size / 1e6, "tools": tools}
 

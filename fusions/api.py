@@ -12,6 +12,7 @@ from fusions.analysis.assumptions import axis_names
 from fusions.files.folder import contents
 from fusions.interop import ModelLike, PathLike
 from fusions.job import Job
+from fusions.lossy import dtypes
 from fusions.options import Options
 from fusions.providers.placement import named_like
 from fusions.report.data import Report
@@ -61,8 +62,13 @@ def optimize_folder(
 ) -> FolderResult:
     """`destination` is left out if it lies inside the folder."""
     names = contents(folder, destination).models
-    shares = _shares(folder, names, options)
-    results = {name: optimize(folder / name, ep, verify=verify, **shares[name]) for name in names}
+    shares, results = _shares(folder, names, options), {}
+    for name, (source, dtype) in dtypes.variants(
+        names, dtypes.parse(options.get("dtype", ()))
+    ).items():
+        share = shares[source] | Options(dtype=dtype.name)
+        share["max_error"] = options.get("max_error") if dtype.is_lossy else None
+        results[name] = optimize(folder / source, ep, verify=verify, **share)
     return FolderResult(folder, results)
 
 

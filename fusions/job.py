@@ -196,7 +196,6 @@ class Job:
         converter = Converter(workspace, self.dtype, calibration, blames, self._progress)
         converter.restate()
         self._pipeline.run(workspace, self._progress)
-        finishing.make_runnable(workspace)
         journal.refusals.clear()
         conversion, refused = converter.convert(), dict(journal.refusals)
         self._pipeline.run(workspace, self._progress)

@@ -13,6 +13,7 @@ from fusions.files.folder import contents
 from fusions.files.plan import Plan
 from fusions.files.storage import storage
 from fusions.interop import PathLike
+from fusions.lossy.dtypes import DTYPES
 from fusions.report.data import Report
 
 M = TypeVar("M")
@@ -58,7 +59,9 @@ class FolderResult:
                 ).suffix = "_data"  # The only one that Transformers.js asks for.
             result.add_to(plan, path / name, external_data=external_data)
         chunks = {name.name: int(plan.has_data(path / name)) for name in self.results}
-        config = _telling_of(chunks, self.folder / _CONFIG) if _CONFIG in others else None
+        made = (each.report.conversion for each in self.results.values())
+        halved = {each.dtype: "float16" for each in made if each and DTYPES[each.dtype].is_half}
+        config = _telling_of(chunks, halved, self.folder / _CONFIG) if _CONFIG in others else None
         for name in others:
             if name == _CONFIG and config is not None:
                 plan.text(path / name, config)
@@ -66,23 +69,21 @@ class FolderResult:
                 plan.copy(self.folder / name, path / name)
 
 
-def _telling_of(chunks: dict[str, int], config: Path) -> str | None:
-    """Transformers.js fetches a model's data files only if its configuration says how many."""
+def _telling_of(chunks: dict[str, int], halved: dict[str, str], config: Path) -> str | None:
+    """Transformers.js learns from its configuration which models have data files, and which take
+    their caches in fp16. Return None if that need not change."""
     try:
         content = json.loads(config.read_bytes())
         own = content.setdefault("transformers.js_config", {})
-        stated = own.get(_CHUNKS)
+        before = own.copy()
     except (ValueError, AttributeError):
         return None  # It is not theirs.
-    if not stated and not any(chunks.values()):
-        return None
     # Releases before 3.4 know only true and false, and take no number for one.
-    own[_CHUNKS] = (stated if isinstance(stated, dict) else {}) | {
-        k: bool(n) for k, n in chunks.items()
-    }
-    return (
-        None if own[_CHUNKS] == stated else json.dumps(content, indent=2, ensure_ascii=False) + "\n"
-    )
+    files = {name: bool(count) for name, count in chunks.items()}
+    for key, entries in ((_CHUNKS, files), ("kv_cache_dtype", halved)):
+        if any(entries.values()) or (key == _CHUNKS and own.get(key)):
+            own[key] = (own[key] if isinstance(own.get(key), dict) else {}) | entries
+    return None if own == before else json.dumps(content, indent=2, ensure_ascii=False) + "\n"
 
 
 _CHUNKS = "use_external_data_format"

@@ -8,6 +8,9 @@ VIEWS = (*RESHAPES, "Transpose")
 SELECTIONS = (*VIEWS, "Identity", "Expand", "Tile", "Slice", "Gather", "Split")
 """Each element of a result is some element of the first input."""
 
+LOOKUPS = ("Gather", "com.microsoft.GatherBlockQuantized")
+"""Their second input holds indices into their first."""
+
 COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 
 COMMUTATIVE = frozenset({"Add", "Mul", "And", "Or", "Xor", "Equal"})

@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,22 +19,23 @@ from fusions.graph import FP16_MAX, Array, Type, is_used, walk
 from fusions.installed import onnxruntime
 from fusions.lossy import samples, statistics
 from fusions.lossy.matrices import Matrix
+from fusions.lossy.preparing import MASKED
 from fusions.lossy.rounding import Feedback
 from fusions.lossy.taps import Taps
 from fusions.pipeline import Progress
 from fusions.runtime.child import Child
-from fusions.runtime.feeds import caches
+from fusions.runtime.feeds import caches, make_feed
 from fusions.runtime.reference import Feeds
 from fusions.runtime.runner import Feed, Setup
 
 _TEXTS, _FEW_TEXTS, _TOGETHER = 48, 8, 4
-_ROUNDS = 6
+_FIRST_SEED = 100
+"""Past those of the inputs on which a result is measured."""
 _TRIAL_TOKENS = 32
 _ROOM, _ROOM_IF_MADE_UP = 2, 8
 """By what factor real values may exceed those that were seen."""
 _FAINT = 2.0**-10
 """A tensor whose largest element is below this has most of its others among the denormals."""
-_TRUST_IF_MADE_UP = 0.8
 
 Key = tuple[ir.Graph | None, str | None]
 """A value's replacement has the same."""
@@ -54,7 +57,9 @@ class Calibration(contextlib.ExitStack):
         self._rows: dict[ir.Value, int] = {}
 
     @property
-    def source(self) -> str:
+    def source(self) -> str | None:
+        if not self._feeds:
+            return None
         return (
             "given inputs" if self._given else "sampled text" if self._writer else "made-up inputs"
         )
@@ -63,31 +68,46 @@ class Calibration(contextlib.ExitStack):
     def _is_real(self) -> bool:
         return bool(self._given or self._writer)
 
-    def observe(self, *, ranges: bool, products: Sequence[ir.Node]) -> None:
-        """Measure the range of every tensor, and how the inputs of some products vary together."""
+    def observe(self, *, ranges: bool, products: Sequence[ir.Node]) -> RunError | None:
+        """Measure the range of every tensor, and how the inputs of some products vary together.
+
+        Return the failure if the model takes no made-up inputs.
+        """
         try:
-            sets = self._inputs(thorough=bool(products))
-            path, peaks, sums = self._tapped(ranges, products)
-            failure = None
-            for feeds in itertools.takewhile(lambda _: not self._feeds, sets):
-                for number, feed in enumerate(feeds, 1):
-                    self._progress(f"calibrate, {number} of {len(feeds)}")
-                    try:
-                        self._observe(path, feed, peaks, sums)
-                    except RunError as error:
-                        failure = failure or error
-            if failure and (self._given or not self._feeds):
-                raise failure
+            real = self._real_inputs(thorough=bool(products))
+            observe = partial(self._observe, *self._tapped(ranges, products))
+            for number, feed in enumerate(real, 1):
+                self._progress(f"calibrate, {number} of {len(real)}")
+                observe(feed)
         except RunError as error:
-            hint = "" if self._given else "; give inputs with --inputs, or use --no-calibration"
-            raise RunError(f"the model cannot be calibrated: {error}{hint}") from error
+            raise RunError(f"the model cannot be calibrated: {error}") from error
+        has_branches = any(node.op_type == "If" for node in walk(self._model.graph))
+        if real and not has_branches:
+            return None
+        return self._make_up(observe)
+
+    def _make_up(self, observe: Callable[[Feed], None]) -> RunError | None:
+        failure, had = None, len(self._feeds)
+        for sizes in samples.sizes(self._model):
+            for number, each in enumerate(sizes, 1):
+                self._progress(f"calibrate, {number} of {len(sizes)}")
+                try:
+                    observe(make_feed(self._model, each, _FIRST_SEED + number))
+                except RunError as error:
+                    failure = failure or error
+            if len(self._feeds) > had:
+                break
+        return None if self._feeds else failure
 
     def peak(self, value: ir.Value) -> float:
         return self._peaks.get((value.graph, value.name), 0)
 
-    def leaves_fp16(self, value: ir.Value) -> bool:
-        peak, room = self.peak(value), _ROOM if self._is_real else _ROOM_IF_MADE_UP
-        return not (peak == 0 or _FAINT <= peak <= FP16_MAX / room)
+    def may_leave_fp16(self, value: ir.Value) -> bool:
+        """So may any value that no run has shown."""
+        peak = self._peaks.get((value.graph, value.name), math.inf)
+        room = _ROOM if self._is_real else _ROOM_IF_MADE_UP
+        is_mask = math.isclose(peak, -MASKED, rel_tol=0.01)
+        return not (peak == 0 or is_mask or _FAINT <= peak <= FP16_MAX / room)
 
     def feedback(self, matrix: Matrix) -> Feedback | None:
         sources = dict.fromkeys(node.inputs[0] for node in matrix.products)
@@ -95,8 +115,8 @@ class Calibration(contextlib.ExitStack):
         if not seen:
             return None
         moments = np.sum([np.load(self._sums[value]) for value in seen], 0)
-        trust = 1 if self._is_real else _TRUST_IF_MADE_UP
-        return Feedback.of(moments, sum(self._rows[value] for value in seen), trust)
+        # Made-up inputs show which channels are strong, but their correlations mislead.
+        return Feedback.of(moments, sum(self._rows[value] for value in seen) * self._is_real)
 
     def harms(
         self, changes: Mapping[Matrix, Callable[[], Array]]
@@ -120,15 +140,13 @@ class Calibration(contextlib.ExitStack):
             return self._feeds[:1]
         return [self._writer.feed(self._feeds[0][samples.IDS][:2, :_TRIAL_TOKENS])]
 
-    def _inputs(self, thorough: bool) -> Iterator[Sequence[Feed]]:
-        if self._given:
-            return iter([list(map(dict, self._given))])
+    def _real_inputs(self, thorough: bool) -> list[Feed]:
         if self._writer is None:
-            return samples.made_up(self._model, _ROUNDS if thorough else 1)
+            return list(map(dict, self._given or ()))
         self._progress("sample text")
         path, count = self._saved(interop.to_ir(self._model)), _TEXTS if thorough else _FEW_TEXTS
         texts = self._child(samples.write, path, self._setup, self._writer, count, 0)
-        return iter([list(map(self._writer.feed, np.split(texts, count // _TOGETHER)))])
+        return list(map(self._writer.feed, np.split(texts, count // _TOGETHER)))
 
     def _tapped(
         self, ranges: bool, products: Sequence[ir.Node]
@@ -149,14 +167,15 @@ class Calibration(contextlib.ExitStack):
         return self._saved(clone), peaks, sums
 
     def _observe(
-        self, path: Path, feed: Feed, peaks: dict[str, Key], sums: dict[str, ir.Value]
+        self, path: Path, peaks: dict[str, Key], sums: dict[str, ir.Value], feed: Feed
     ) -> None:
         unfused = dataclasses.replace(self._setup, optimize=False)
         where = {name: self._sums[value] for name, value in sums.items()}
         seen, counts = self._child(statistics.observe, path, unfused, feed, list(peaks), where)
         self._feeds.append(feed)
         for key, peak in zip(peaks.values(), seen):
-            self._peaks[key] = float(np.fmax(self._peaks.get(key, 0), peak))
+            if peak is not None:
+                self._peaks[key] = float(np.fmax(self._peaks.get(key, 0), peak))
         for value, count in zip(sums.values(), counts):
             self._rows[value] = self._rows.get(value, 0) + count
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from fusions import allowlists, weights
+from fusions import allowlists, finishing, weights
 from fusions.errors import CheckError, OptionError
 from fusions.graph import FP16_MAX, Array, Type, label
 from fusions.lossy import dynamic_int8, halving, preparing, quantizing
@@ -25,6 +25,10 @@ from fusions.runtime.reference import Feeds
 from fusions.runtime.runner import Setup
 
 _RESTATING, _HALVING, _QUANTIZING = allowlists.LOSSY
+_UNCALIBRATED = (
+    "The model takes no made-up inputs, so its weights are plainly rounded and it still computes "
+    "in fp32. --inputs lifts that. The runtime said: {}"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +54,7 @@ class Converter:
         if dtype.is_half:
             preparing.soften_masks(self._editor(_HALVING))
         workspace.sweep_up()
+        finishing.make_runnable(workspace)
         found = matrices(self._editor(_HALVING))
         chosen = self._quantizable(found)
         with contextlib.ExitStack() as stack:
@@ -67,6 +72,9 @@ class Converter:
         by = Pass(name, "", providers=allowlists.LOSSY[name], fuses=False, gain="a smaller type")
         return Editor(self.workspace, dataclasses.replace(by, moves=name != _HALVING))
 
+    def _note(self, text: str) -> None:
+        self.workspace.journal.notes[text] = None
+
     def _quantizable(self, found: list[Matrix]) -> list[Matrix]:
         if (bits := self.dtype.bits) is None:
             return []
@@ -81,13 +89,16 @@ class Converter:
 
     def _calibrated(self, stack: contextlib.ExitStack, chosen: list[Matrix]) -> Calibration | None:
         products = [node for each in chosen for node in each.products if self.dtype.bits == 4]
+        if self.calibration is False and self.dtype.is_half:
+            self._note("No ranges were measured, so the result may overflow in fp16.")
         if self.calibration is False or not (products or self.dtype.is_half or self.blames):
             return None
         target = self.workspace.target
         setup = Setup(target.provider) if target.device_only and target.provider else Setup()
         given = None if self.calibration is True else self.calibration
         seen = stack.enter_context(Calibration(self.workspace.facts, given, setup, self.progress))
-        seen.observe(ranges=self.dtype.is_half, products=products)
+        if failure := seen.observe(ranges=self.dtype.is_half, products=products):
+            self._note(_UNCALIBRATED.format(failure))
         return seen
 
     def _rounded(
@@ -100,7 +111,7 @@ class Converter:
             self.progress(f"round layer {number} of {len(chosen)}")
             feedback = seen.feedback(matrix) if seen and bits == 4 else None
             rounded[matrix] = quantizing.round_matrix(matrix, bits, feedback, half, spool)
-        if seen is None or not (self.blames or (chosen and bits == 4)):
+        if seen is None or not seen.source or not (self.blames or (chosen and bits == 4)):
             return rounded, {}
         changes: dict[Matrix, Callable[[], Array]] = {k: v.values for k, v in rounded.items()}
         changes |= {} if rounded else {each: _in_half(each) for each in found}
@@ -133,7 +144,9 @@ class Converter:
         for value in (each for each in model.graph.outputs if each.name in caches(model)):
             if seen and seen.peak(value) > FP16_MAX:
                 raise CheckError(f"the cache {value.name!r} leaves the range of fp16")
-        unfit = {v for node in editor.nodes() for v in node.outputs if seen and seen.leaves_fp16(v)}
+        unfit = {
+            v for node in editor.nodes() for v in node.outputs if seen and seen.may_leave_fp16(v)
+        }
         editor.restructure(narrow_caches)
         halving.halve(editor, unfit)
 

@@ -1,6 +1,7 @@
 """The types that a model can be converted to, and the file names that go with them."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from fusions.errors import OptionError, unknown
@@ -46,3 +47,30 @@ def parse_one(names: str | Sequence[str]) -> Dtype:
     if others:
         raise OptionError("--dtype takes several types only for a folder")
     return first
+
+
+class Variant(NamedTuple):
+    source: Path
+    dtype: Dtype
+
+
+def variants(models: Sequence[Path], dtypes: Sequence[Dtype]) -> dict[Path, Variant]:
+    """Say what each model of a converted folder is made from.
+
+    A file that is itself a variant of another is only optimized, unless a new one takes its name.
+    """
+    if not any(each.is_lossy for each in dtypes):
+        return {name: Variant(name, FP32) for name in models}
+    found, bases = dict[Path, Variant](), dict[Path, Path]()
+    for name in sorted(models, key=lambda each: _base(each) != each):
+        if bases.setdefault(base := _base(name), name) == name:
+            made = (each for each in dtypes if each.is_lossy or base == name)
+            found |= {base.with_stem(base.stem + each.suffix): Variant(name, each) for each in made}
+        else:
+            found.setdefault(name, Variant(name, FP32))
+    return found
+
+
+def _base(name: Path) -> Path:
+    suffix = next((each for each in SUFFIXES if name.stem.endswith(each)), "")
+    return name.with_stem(name.stem.removesuffix(suffix) or name.stem)

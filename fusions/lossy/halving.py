@@ -19,6 +19,7 @@ from fusions.graph import (
     is_used,
     operands,
     producer,
+    sole_reader,
     subgraphs,
 )
 from fusions.passes.lower.cut import Network
@@ -32,19 +33,30 @@ _AMPLIFYING = {*REDUCTIONS, "GlobalAveragePool", "Pow", "Exp"} - {"ReduceMax", "
 """Their results leave the range long before their inputs do."""
 _EXACTING = {"Sin", "Cos", "Tan", "Floor", "Ceil", "Round", "Mod", "Range", "CumSum", "GridSample"}
 """They take angles, positions or counts, in which the fourth digit matters."""
+_FEW = 256
+"""More numbers than this are weights."""
 _LEAST_EPSILON = 1e-9
+_WIDEST = 128 << 20
+"""The bytes that a matrix may take in memory for the sake of precision alone."""
 _SMALLEST = 2.0**-14
 _HALF, _WIDE = "fp16", "fp32"
 
 
 def halve(editor: Editor, extreme: set[ir.Value]) -> None:
-    """The `extreme` values were seen to come near the limits of fp16."""
+    """The `extreme` values may come near the limits of fp16."""
     nodes = [node for node in editor.nodes() if _in_fp32(editor, node)]
     wide = _needing_fp32(editor, nodes, extreme)
     half = _fewest_casts(editor, nodes, wide)
     for node in nodes:
         if editor.has(node) and not (node in half and editor.apply(node, _in_half)):
             editor.apply(node, _with_narrow_weights, quietly=True)
+    for node in editor.nodes("Cast"):
+        editor.apply(node, _without_round_trip, quietly=True)
+
+
+def _without_round_trip(m: Match) -> Replacement:
+    is_narrowing = (m.dtype(m.input()), m.dtype(m.output)) == (Type.FLOAT, Type.FLOAT16)
+    return _operand(m, m.input()) if is_narrowing else None
 
 
 def _in_fp32(editor: Editor, node: ir.Node) -> list[ir.Value]:
@@ -57,6 +69,7 @@ def _needing_fp32(editor: Editor, nodes: list[ir.Node], extreme: set[ir.Value]) 
     for node in (node for node in nodes if node not in wide):
         values = _in_fp32(editor, node)
         unfit = node.op_type in _AMPLIFYING or subgraphs(node) or _is_float_cast(editor, node)
+        unfit = unfit or _is_last_product(node)
         if unfit or extreme.intersection(values) or not editor.would_apply(node, _in_half):
             wide.add(node)
     return wide
@@ -97,7 +110,23 @@ def _takes_half(model: ir.Model, node: ir.Node, index: int) -> bool:
 
 def _reads_weights(node: ir.Node) -> bool:
     sizes = (tensor.size for value in operands(node) if (tensor := constant(value)))
-    return max(sizes, default=0) > (256 if node.op_type in _HEAVY else weights.SMALL)
+    return max(sizes, default=0) > (_FEW if node.op_type in _HEAVY else weights.SMALL)
+
+
+def _is_last_product(node: ir.Node) -> bool:
+    """GPUs add in fp16, and a Softmax magnifies what that does to logits: it is most of the error
+    of a language model."""
+    if node.op_type != "MatMul" or (shape := _matrix_shape(operands(node)[1])) is None:
+        return False
+    reader = sole_reader(result := node.outputs[0])
+    result = reader.outputs[0] if reader and reader.op_type == "Add" else result
+    return result.is_graph_output() and 4 * math.prod(shape) <= _WIDEST
+
+
+def _matrix_shape(value: ir.Value) -> tuple[int, ...] | None:
+    flip = producer(value, "Transpose")
+    tensor = constant(flip.inputs[0] if flip else value)
+    return None if tensor is None else weights.dims(tensor)
 
 
 def _is_float_cast(editor: Editor, node: ir.Node) -> bool:
@@ -167,14 +196,14 @@ def _narrowed(m: Match, tensor: weights.Tensor) -> weights.Tensor:
     most = max(map(largest, weights.blocks(tensor)), default=0)
     fits = most == 0 or _SMALLEST <= most <= FP16_MAX or (most == math.inf and tensor.size == 1)
     m.require(fits, "a constant is outside the range of fp16")
-    if tensor.size <= weights.SMALL:
+    if tensor.size <= _FEW:
         return ir.Tensor(tensor.numpy().astype(np.float16))
     return weights.cast(tensor, Type.FLOAT16)
 
 
 def _with_narrow_weights(m: Match) -> Replacement:
     """A node that stays in fp32 still stores its weights in fp16. They are widened on loading."""
-    large = [v for v in operands(m.root) if (t := constant(v)) and t.size > weights.SMALL]
+    large = [v for v in operands(m.root) if (t := constant(v)) and t.size > _FEW]
     large = [value for value in large if m.dtype(value) == Type.FLOAT]
     if not large or m.root.op_type not in (*_HEAVY, "Gather", "Transpose"):
         return None

@@ -65,7 +65,7 @@ def matrices(editor: Editor) -> list[Matrix]:
         if flip and attribute(flip, "perm", (1, 0))[:1] == (1,):
             value = operands(flip)[0]
         tensor, by_output = constant(value), flip is not None or not is_product
-        if tensor is None or node.domain or attribute(node, "axis", 0) or len(tensor.shape) != 2:
+        if tensor is None or attribute(node, "axis", 0) or len(tensor.shape) != 2:
             continue
         is_whole = weights.dims(tensor)[by_output] % (BLOCK // 2) == 0
         if is_whole and tensor.size >= _FEWEST and tensor.dtype in (Type.FLOAT, Type.FLOAT16):

@@ -8,7 +8,6 @@ from functools import partial
 import numpy as np
 
 from fusions import weights
-from fusions.analysis.dims import Unknowable
 from fusions.graph import Array, Type
 from fusions.lossy import matrices
 from fusions.lossy.matrices import Matrix, Quantized
@@ -62,14 +61,14 @@ def fits(editor: Editor, matrix: Matrix, bits: int) -> bool:
     """Return whether the target has a kernel for some reader, before any time goes to rounding."""
     outputs, inputs = weights.dims(matrix.tensor)
     shape = outputs, inputs // matrix.block
-    codes = weights.Streamed(Type.UINT8, (*shape, matrix.block * bits // 8), _unread)
-    blank = Quantized(bits, codes, weights.Streamed(matrix.tensor.dtype, shape, _unread))
+    codes = _zeros(Type.UINT8, *shape, matrix.block * bits // 8)
+    blank = Quantized(bits, codes, _zeros(matrix.tensor.dtype, *shape))
     read = partial(matrices.read, quantized=blank)
     return any(editor.would_apply(node, read, explain=True) for node in matrix.readers)
 
 
-def _unread(start: int, stop: int) -> Array:
-    raise Unknowable
+def _zeros(dtype: Type, *shape: int) -> weights.Tensor:
+    return weights.Streamed(dtype, shape, lambda a, b: np.zeros((b - a, *shape[1:]), dtype.numpy()))
 
 
 def store(editor: Editor, matrix: Matrix, stored: Quantized) -> None:

@@ -44,13 +44,13 @@ class Feedback(NamedTuple):
     """[i, j] is how much of the i-th rounding error the j-th weight can make up for."""
 
     @classmethod
-    def of(cls, moments: Array, samples: int, trust: float = 1) -> "Feedback | None":
+    def of(cls, moments: Array, samples: int) -> "Feedback | None":
         """`moments` is the sum of x x^T. The fewer its samples, the less its correlations count."""
         energy = np.diag(moments).astype(np.float64)
         if not (np.isfinite(moments).all() and energy.any()):
             return None
         order = np.argsort(-energy, kind="stable")
-        kept = trust * samples / (samples + len(energy) / 4)
+        kept = samples / (samples + len(energy) / 4)
         backwards = moments[np.ix_(order[::-1], order[::-1])].astype(np.float64) * kept
         energy += _DAMPING * np.median(energy[energy > 0])
         np.fill_diagonal(backwards, energy[order[::-1]] * (1 + _DAMPING))

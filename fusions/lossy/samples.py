@@ -1,14 +1,15 @@
 """Inputs on which to calibrate and to measure. A language model writes its own."""
 
 import dataclasses
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from fusions.graph import Array
+from fusions.graph import Array, attribute
 from fusions.runtime.feeds import UNUSUAL, USUAL, Sizes, caches, make_feed
 from fusions.runtime.runner import Feed, Setup
 from fusions.runtime.session import open_session
@@ -18,8 +19,6 @@ TOKENS = 128
 
 _STARTS = 4096
 """A text begins with one of the first tokens of the vocabulary, where the common ones are."""
-_FIRST_SEED = 100
-"""Past those of the inputs on which a result is measured."""
 _MADE_UP = (Sizes(2, 64, 0, padded=False), Sizes(2, 64, 8), Sizes(2, 1, 40))
 
 
@@ -69,8 +68,18 @@ def write(path: Path, setup: Setup, writer: Writer, count: int, seed: int) -> Ar
     return texts
 
 
-def made_up(model: ir.Model, rounds: int) -> Iterator[list[Feed]]:
-    """Yield sets of inputs, of which the later are for models that take none of the earlier."""
-    small = [dataclasses.replace(each, pixels=64) for each in _MADE_UP]
-    for sizes in (small * rounds, _MADE_UP * rounds, USUAL, UNUSUAL):
-        yield [make_feed(model, each, _FIRST_SEED + at) for at, each in enumerate(sizes)]
+def sizes(model: ir.Model) -> Iterator[Sequence[Sizes]]:
+    """Yield sets of sizes, of which the later are for models that take none of the earlier."""
+    for pixels in (64, 224, *_sides_of_patch_grids(model)):
+        yield [dataclasses.replace(each, pixels=pixels) for each in _MADE_UP]
+    yield from (USUAL, UNUSUAL)
+
+
+def _sides_of_patch_grids(model: ir.Model) -> list[int]:
+    """A table with a position for each patch, and perhaps one more, fixes the size of the image."""
+    first = next((node for node in model.graph if node.op_type == "Conv"), None)
+    stride = attribute(first, "strides", [0])[0] if first else 0
+    tables = (tuple(value.shape or ()) for value in model.graph.initializers.values())
+    counts = {shape[-2] for shape in tables if len(shape) > 1 and isinstance(shape[-2], int)}
+    grids = {math.isqrt(count) for count in counts if count - math.isqrt(count) ** 2 < 2}
+    return sorted(stride * grid for grid in grids if stride and grid > 1)

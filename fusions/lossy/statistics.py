@@ -24,10 +24,10 @@ def _session(path: Path, setup: Setup) -> Any:
 
 def observe(
     path: Path, setup: Setup, feed: Feed, peaks: Sequence[str], sums: Mapping[str, Path]
-) -> tuple[list[float], list[int]]:
+) -> tuple[list[float | None], list[int]]:
     """Return the largest magnitude in each of `peaks`, and the number of rows in each of `sums`.
 
-    Each row x adds x x^T to its file.
+    A branch that is not taken has no magnitudes. Each row x adds x x^T to its file.
     """
     outputs = _session(path, setup).run([*peaks, *sums] or None, feed)
     counts = []
@@ -36,7 +36,7 @@ def observe(
         if content.size:
             rows = content.reshape(counts[-1], -1)
             np.save(file, rows.T @ rows + (np.load(file) if file.exists() else 0))
-    return [float(np.max(each, initial=0)) for each in outputs[: len(peaks)]], counts
+    return [max(float(each), 0) if each.size else None for each in outputs[: len(peaks)]], counts
 
 
 def outputs_of(path: Path, setup: Setup, feed: Feed, names: Sequence[str]) -> Feed:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from fusions.analysis.facts import Facts
 from fusions.errors import CheckError, ModelError
-from fusions.graph import drop_unread_initializers, is_check, label
+from fusions.graph import drop_unread_initializers, is_check, kind, label
 from fusions.providers.exposure import Finding
 from fusions.providers.placement import Placement
 from fusions.providers.target import Target
@@ -55,7 +55,7 @@ class Editor:
         workspace = self._current
         if not kinds or any(map(workspace.kinds.get, kinds)):
             for node in workspace.nodes():
-                wanted = not kinds or node.op_type in kinds
+                wanted = not kinds or kind(node) in kinds
                 if wanted and workspace.is_alive(node) and not is_check(node):
                     yield node
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fusions.analysis.assumptions import dim_name
-from fusions.analysis.operators import VIEWS
+from fusions.analysis.operators import LOOKUPS, VIEWS
 from fusions.errors import ModelError, RunError
 from fusions.fixed_sizes import length_of
 from fusions.graph import Array, Type, Use, attribute, constant, kind, uses
@@ -152,7 +152,8 @@ def _integers(
     tables = [
         int(table.shape.numpy()[attribute(reader, "axis", 0)])
         for reader, index in _readers(value, (*VIEWS, "Cast", "Expand", "Slice"))
-        if kind(reader) == "Gather" and index == 1 and (table := constant(reader.inputs[0]))
+        if kind(reader) in LOOKUPS and index == 1
+        if (table := _table_of(reader))
     ]
     if "position" in name and shape:
         starts = sizes.past + rng.integers(0, 4, [*shape[:-1], 1]) * sizes.padded
@@ -166,3 +167,8 @@ def _integers(
         if "type" not in name
         else np.zeros(shape)
     )
+
+
+def _table_of(lookup: ir.Node) -> ir.TensorProtocol | None:
+    """A quantized table may be reshaped on the way, but has a row of scales for each of its own."""
+    return constant(lookup.inputs[0 if kind(lookup) == "Gather" else 2])

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from fusions.analysis.dims import Dim
 from fusions.analysis.fact import Fact
-from fusions.analysis.operators import COMPARISONS, RESHAPES, SELECTIONS
+from fusions.analysis.operators import COMPARISONS, LOOKUPS, RESHAPES, SELECTIONS
 from fusions.analysis.ranges import Ranges
 from fusions.graph import INTEGERS, Type, array, kind, operands, producer, uses
 from fusions.passes.lower.formulas import FORMULAS
@@ -70,7 +70,7 @@ def fits(m: Match, ranges: Ranges, value: ir.Value, narrower: Type, depth: int =
         return False
     for reader, index in uses(value):
         name = kind(reader)
-        if name == "Gather" and index == 1:
+        if name in LOOKUPS and index == 1:
             # An index that is out of range makes the run fail.
             bounded = narrower == Type.INT32  # A float would not survive a change to fp16.
         elif name == "Add" or (name in RESHAPES and index == 0):

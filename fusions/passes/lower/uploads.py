@@ -9,7 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from fusions.analysis import dims
-from fusions.analysis.operators import COMPARISONS, ELEMENTWISE, VIEWS
+from fusions.analysis.operators import COMPARISONS, ELEMENTWISE, LOOKUPS, VIEWS
 from fusions.analysis.ranges import Ranges
 from fusions.analysis.views import view_chain
 from fusions.graph import Type, array, constant, kind, operands, uses
@@ -19,7 +19,7 @@ from fusions.rewrite.checks import MODERATE
 from fusions.rewrite.lengths import size, sizes
 from fusions.rewrite.twins import is_repeatable
 
-_READERS = ("Gather", "Cast", *COMPARISONS)
+_READERS = (*LOOKUPS, "Cast", *COMPARISONS)
 _SPREADS = (*VIEWS, "Expand", "Tile", "Slice")
 _INT32 = -(2**31), 2**31 - 1
 
@@ -60,7 +60,7 @@ def _gather(editor: Editor, group: dict[ir.Node, Crossing]) -> None:
     most = (editor.target.main.limits.buffers or len(group) + 2) - 2
     batch = list(dict.fromkeys(each.source for each in group.values()))[:most]
     group = {node: each for node, each in group.items() if each.source in batch}
-    uploads = {n.inputs[1] if kind(n) == "Gather" else n.outputs[0] for n in group}
+    uploads = {n.inputs[1] if kind(n) in LOOKUPS else n.outputs[0] for n in group}
     checked = {each.source for each in group.values() if each.needs_check}
     clip = any(each.needs_clip and each.source not in checked for each in group.values())
     edits = {node: partial(_read, crossing=c, batch=batch, clip=clip) for node, c in group.items()}
@@ -109,7 +109,7 @@ def _part(m: Match, batch: list[ir.Value], index: int, clip: bool, carrier: Type
 
 def _crossing(editor: Editor, node: ir.Node) -> Crossing | None:
     placement, facts, name, inputs = editor.placement, editor.facts, kind(node), operands(node)
-    slot = 1 if name == "Gather" or (name in COMPARISONS and inputs[0].is_initializer()) else 0
+    slot = 1 if name in LOOKUPS or (name in COMPARISONS and inputs[0].is_initializer()) else 0
     value, fact = inputs[slot], facts[inputs[slot]]
     result = node.outputs[0]
     is_wanted = not result.is_graph_output() and all(
@@ -128,7 +128,7 @@ def _crossing(editor: Editor, node: ir.Node) -> Crossing | None:
     ):
         return None
     crossing = Crossing(source, views, slot)
-    if name == "Gather":  # An index beyond int32 would make the original fail.
+    if name in LOOKUPS:  # An index beyond int32 would make the original fail.
         return crossing if placement.on_device(node) else None
     if not is_wanted:
         return None

@@ -30,7 +30,9 @@ def _to_own_type(m: Match) -> Replacement:
     return m[x] if same and not m.output.is_graph_output() else None
 
 
-@cast_chain_elimination.rule(op.Gather(table, inner, ...))
+@cast_chain_elimination.rule(
+    op.Gather(table, inner, ...) | op.ms.GatherBlockQuantized(table, inner, ...)
+)
 def _of_indices(m: Match) -> Replacement:
     widened = (m.dtype(m[x]), m.dtype(m[inner])) == (Type.INT32, Type.INT64)
     return m.copy(m.root, m[table], m[x]) if widened else None
