@@ -12,10 +12,11 @@ from fusions import files
 from fusions.errors import RunError
 from fusions.files import gaps
 from fusions.files.slots import tensor_slots
-from fusions.runtime import bench
-from fusions.runtime.child import Child
-from fusions.runtime.feeds import Sizes, caches, make_feed
-from fusions.runtime.runner import Setup
+from fusions.runtime import packages
+from fusions.runtime.feeds import Sizes, adapted, caches, make_feed
+from fusions.runtime.local import Local
+from fusions.runtime.runner import Entry, Setup
+from fusions.runtime.web.browser import Browser
 
 FILLED = {"FLOAT": np.float32, "FLOAT16": np.float16, "UINT8": np.uint8}
 
@@ -49,8 +50,11 @@ def pack(races, folder):
     (folder / "plan.json").write_text(json.dumps({"races": plan, "weights": longest}))
 
 
-def time(folder):
-    """Yield, for each race and size, the timing of each entry or the reason why it has none."""
+def time(folder, web=None):
+    """Yield, for each race and size, the timing of each entry or the reason why it has none.
+
+    `web` is a version of onnxruntime-web, to run in Chromium.
+    """
     plan = json.loads((folder / "plan.json").read_bytes())
     rng = np.random.default_rng(0)
     for name, count in plan["weights"].items():
@@ -58,14 +62,20 @@ def time(folder):
         content = noise * 255 if name == "UINT8" else (noise - 0.5) * 0.07
         content.astype(FILLED[name]).tofile(folder / f"{name}.bin")
     for race in plan["races"]:
-        entries = [(folder / file, Setup(**setup)) for file, setup in race["entries"].values()]
-        model = files.load(entries[0][0])
-        feeds = [make_feed(model, Sizes(**sizes)) for sizes in race["sizes"].values()]
-        with Child() as child:
+        model, entries = None, []
+        for file, setup in race["entries"].values():
+            own = files.load(folder / file)
+            model, names = model or own, {value.name for value in own.graph.inputs}
+            feeds = (
+                adapted(make_feed(model, Sizes(**each)), own) for each in race["sizes"].values()
+            )
+            taken = [{name: feed[name] for name in feed if name in names} for feed in feeds]
+            entries.append(Entry(folder / file, Setup(**setup), taken))
+        with Browser(packages.web_package(web)) if web else Local() as runner:
             try:
-                outcomes = child(bench.race, entries, feeds, caches(model), race["rounds"])
+                outcomes = runner.race(entries, caches(model), race["rounds"])
             except RunError as error:
-                outcomes = [[error] * len(entries)] * len(feeds)
+                outcomes = [[error] * len(entries)] * len(race["sizes"])
         for size, timings in zip(race["sizes"], outcomes):
             found = (str(t) if isinstance(t, RunError) else dataclasses.asdict(t) for t in timings)
             yield {"race": race["name"], "size": size, "timings": dict(zip(race["entries"], found))}

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import conversions
 from latency import Race
 from peers import PEERS
 from suite import ARCHITECTURES, DECODE, MODELS, OTHERS, SUITE, result_path
@@ -60,6 +61,16 @@ def architectures():
         yield Race(name, _rivals(name) | ours, {"usual": model.sizes})
 
 
+def dtypes():
+    """The results of `run.py conversions`. The builder's is also timed as we repair it."""
+    for name in conversions.NAMES:
+        paths = {tool: conversions.path_of(name, tool) for tool in conversions.TOOLS}
+        entries = {tool: (path, GPU) for tool, path in paths.items() if path.exists()}
+        if (built := paths["builder-q4f16"]).exists():
+            entries["builder-repaired"] = fusions.optimize(built, WEBGPU).model, GPU
+        yield Race(name, entries, {"usual": DECODE, "cache 1,023": Sizes(past=1023, padded=False)})
+
+
 def capture():
     fixed = {"batch_size": 1, "sequence_length": 128}
     setup = Setup(WEBGPU, graph_capture=True)
@@ -97,5 +108,6 @@ def passes():
 
 
 GROUPS = {
-    each.__name__: each for each in (suite, others, architectures, capture, cpu, gelu, passes)
+    each.__name__: each
+    for each in (suite, others, architectures, dtypes, capture, cpu, gelu, passes)
 }

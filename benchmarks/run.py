@@ -30,13 +30,15 @@ def main():
     pack = commands.add_parser("pack", help="prepare a folder of graphs to time")
     pack.add_argument("group", choices=races.GROUPS)
     pack.add_argument("folder", type=Path)
-    commands.add_parser("time", help="time a packed folder").add_argument("folder", type=Path)
+    time = commands.add_parser("time", help="time a packed folder")
+    time.add_argument("folder", type=Path)
+    time.add_argument("--web", metavar="VERSION", help="in Chromium, on this onnxruntime-web")
     asked = parser.parse_args()
     match asked.command:
         case "pack":
             return latency.pack(races.GROUPS[asked.group](), asked.folder)
         case "time":
-            rows = latency.time(asked.folder)
+            rows = latency.time(asked.folder, asked.web)
         case "scaling":
             rows = tool.scaling()
         case name:

@@ -63,13 +63,14 @@ def optimize_folder(
     """`destination` is left out if it lies inside the folder."""
     names = contents(folder, destination).models
     shares, results = _shares(folder, names, options), {}
-    for name, (source, dtype) in dtypes.variants(
-        names, dtypes.parse(options.get("dtype", ()))
-    ).items():
+    variants = dtypes.variants(names, dtypes.parse(options.get("dtype", ())))
+    for name, (source, dtype) in variants.items():
         share = shares[source] | Options(dtype=dtype.name)
         share["max_error"] = options.get("max_error") if dtype.is_lossy else None
         results[name] = optimize(folder / source, ep, verify=verify, **share)
-    return FolderResult(folder, results)
+    return FolderResult(
+        folder, results, [n for n in names if n in variants and variants[n].source != n]
+    )
 
 
 def explain(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -43,6 +43,8 @@ class FolderResult:
     folder: Path
     results: Mapping[Path, Result[ir.Model]]
     """By each model's path within the folder."""
+    superseded: Sequence[Path] = ()
+    """The folder's models whose names went to new variants. They are never overwritten."""
 
     def save(self, path: PathLike, *, external_data: bool = False) -> None:
         """Write every model, and copy the folder's other files. `path` may be the folder itself."""
@@ -52,6 +54,8 @@ class FolderResult:
 
     def add_to(self, plan: Plan, path: Path, *, external_data: bool) -> None:
         others = contents(self.folder, path).others
+        for name in self.superseded:
+            plan.spare(self.folder / name)
         for name, result in self.results.items():
             if _CONFIG in others:
                 storage(

@@ -1,5 +1,7 @@
 """A small encoder, decoder and convolutional network, spelt out as an exporter would."""
 
+import numpy as np
+import onnx
 from helpers import parse
 
 _NUMBERS = """float zero = {0}, float half = {0.5}, float one = {1}, float two = {2},
@@ -179,3 +181,14 @@ def convolutional():
         flat = Flatten(mean)
         logits = Gemm <transB = 1> (flat, Wclasses, Wbclasses)\n"""
     return _model(["float[batch,3,height,width] pixels"], weights, ["float[batch,10] logits"], body)
+
+
+def tied_decoder(words=512):
+    """Its table is stored twice, once transposed, as exporters do."""
+    model = decoder()
+    table = np.random.default_rng(0).normal(0, 0.3, (words, 64)).astype(np.float32)
+    for tensor in model.graph.initializer:
+        if (content := {"Wwords": table, "Wlogits": table.T}.get(tensor.name)) is not None:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(content, tensor.name))
+    model.graph.output[0].type.tensor_type.shape.dim[2].dim_value = words
+    return model

@@ -102,7 +102,7 @@ def broken_promises(case, backend, runner):
     aimed = fusions.optimize(case.model, ep, dims=case.dims, runtime=backend.runtime)
     results = {f"--ep {ep}": result for ep, result in case.defaults.items()} | {"--runtime": aimed}
     for flags, result in results.items():
-        must_run = result is aimed or _is_promised(result.report, backend)
+        must_run = result is aimed or is_promised(result.report, backend)
         for index, fault in enumerate(faults_of(result.model)):
             if fault is None or (fault.stops and not must_run):
                 continue
@@ -113,7 +113,7 @@ def broken_promises(case, backend, runner):
                 break
 
 
-def _is_promised(report, backend):
+def is_promised(report, backend):
     """Return whether a default result is to run on a backend, rather than only not be wrong."""
     if report.provider in (None, names.JS):
         return True

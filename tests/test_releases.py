@@ -5,12 +5,22 @@ import functools
 import models
 import pytest
 from hazard_samples import SAMPLES
-from release_matrix import SIZES, Case, backends, broken_promises, goldens, whole_models
+from helpers import assert_close, feeds_for
+from release_matrix import (
+    SIZES,
+    Case,
+    backends,
+    broken_promises,
+    goldens,
+    is_promised,
+    whole_models,
+)
 
 import fusions
 from fusions.probe.campaign import has_fp16
 from fusions.providers import names
 from fusions.providers.releases import WEB
+from fusions.runtime import session
 from fusions.runtime.places import Place
 from fusions.runtime.runner import Setup
 
@@ -21,6 +31,7 @@ NEWEST_WEB = {"onnxruntime-web@1.31-js", "onnxruntime-web@1.31-webgpu"}
 OLDER_WEB = {f"onnxruntime-web@{x}" for x in ("1.20-cpu", "1.22-js", "1.23-webgpu", "1.26-webgpu")}
 BY_DEFAULT = {
     "test_whole_models": IN_PYTHON | OLDER_WEB | NEWEST_WEB,
+    "test_quantized_weights": IN_PYTHON | OLDER_WEB,
     "test_goldens": IN_PYTHON,
     "test_hazards": IN_PYTHON | {"onnxruntime-web@1.31-js"},
 }
@@ -55,6 +66,29 @@ def test_whole_models(backend, runner_of, request):
         cases = [Case("decoder", models.decoder(layers=1), sizes=SIZES[1::2])]
     faults = [x for case in cases for x in broken_promises(case, backend, runner)]
     assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize("dtype", ["q4", "q8"])
+def test_quantized_weights(backend, dtype, runner_of):
+    """Each release computes what the installed one does. A default result may stop instead."""
+    runner, ep, model = (
+        runner_of(backend.runtime),
+        names.short(backend.provider),
+        models.tied_decoder(),
+    )
+    feeds = feeds_for(model, SIZES[1:3])
+    for runtime in ((), backend.runtime):
+        try:
+            result = fusions.optimize(model, ep, dtype=dtype, calibration=False, runtime=runtime)
+        except fusions.OptionError:
+            assert dtype == "q8"
+            continue
+        encoded = result.model.SerializeToString()
+        got = runner.outcomes(encoded, Setup(backend.provider), feeds)
+        if isinstance(got[0], fusions.RunError):
+            assert not runtime and not is_promised(result.report, backend), got[0]
+        else:
+            assert_close(session.run(encoded, Setup(), feeds), got, 1e-3)
 
 
 def test_goldens(backend, runner_of, request):

@@ -93,7 +93,7 @@ def _same_length(site: Site, window: Window) -> Dim:
     return site.sizes.floordiv(window.length + (window.stride - 1), window.stride)
 
 
-@_rule("Conv", "com.microsoft.FusedConv")
+@_rule("Conv", "ConvInteger", "com.microsoft.FusedConv")
 def _conv(site: Site) -> list[Shape | None]:
     def length(window: Window) -> Dim | None:
         if pads_itself(site):

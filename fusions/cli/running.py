@@ -97,6 +97,7 @@ def bench(
     from fusions.report import terminal
     from fusions.runtime import feeds
     from fusions.runtime.places import Wishes
+    from fusions.runtime.runner import Entry
 
     ep = ep or ("webgpu" if browser or serve else None)
     options = {"enable_int64": enable_int64, "graph_capture": graph_capture}
@@ -106,12 +107,14 @@ def bench(
     for runner, setup in wishes.places():
         title, rows = f"On {runner.describe(setup)}:", []
         for paths in races:
-            model, *_ = map(files.load, paths)
+            model, *_ = loaded = list(map(files.load, paths))
             sizes = feeds.timed_sizes(model, flags.pairs("--dim", dim, int))
             feed = feeds.read_feed(inputs[0]) if inputs else feeds.make_feed(model, sizes)
             with flags.progress("timing"):
-                entries = [(path, setup) for path in paths]
-                (outcomes,) = runner.race(entries, [feed], feeds.caches(model), rounds)
+                entries = [
+                    Entry(at, setup, [feeds.adapted(feed, m)]) for at, m in zip(paths, loaded)
+                ]
+                (outcomes,) = runner.race(entries, feeds.caches(model), rounds)
             timings = []
             for path, outcome in zip(paths, outcomes):
                 if isinstance(outcome, RunError):

@@ -69,6 +69,10 @@ class Plan:
         ):
             self._models.append(_Model(model, path, writer.encode(model, path, external_data)))
 
+    def spare(self, path: Path) -> None:
+        """Refuse to replace a file."""
+        self._inputs.update(chain(path))
+
     def has_data(self, path: Path) -> bool:
         """Return whether the model that goes to a path gets a data file."""
         return any(
@@ -78,7 +82,7 @@ class Plan:
     def copy(self, source: Path, path: Path) -> None:
         if entry(source) != entry(path):
             self._files.append((path, source))
-        self._inputs.update(chain(source))
+        self.spare(source)
 
     def text(self, path: Path, text: str) -> None:
         self.content(path, text.encode())

@@ -16,7 +16,7 @@ from fusions.lossy.cost import cost_of, is_measurable
 from fusions.report.data import Conversion, Cost
 from fusions.report.text import described
 from fusions.runtime.child import Child
-from fusions.runtime.feeds import caches
+from fusions.runtime.feeds import adapted, caches
 from fusions.runtime.places import Place, has_runtime
 from fusions.runtime.reference import Feeds
 from fusions.runtime.runner import Feed, Setup
@@ -40,15 +40,10 @@ def unseen_text(original: ModelLike, result: ir.Model) -> list[Feed] | None:
 
 def measure(original: ModelLike, result: ir.Model, place: Place, feeds: Feeds | None) -> list[Cost]:
     """Compare the result on a provider with the original on the CPU, in all but the caches."""
-    types = {value.name: value.dtype for value in result.graph.inputs}
     skipped = caches(result)
-
-    def narrowed(feed: Feed) -> Feed:
-        return feed | {k: feed[k].astype(t.numpy()) for k in skipped if (t := types.get(k))}
-
     with Verifier(original, result, place, feeds) as verifier:
         reference, where = verifier.reference, verifier.where
-        runs = verifier.outcomes(result, list(map(narrowed, reference.feeds)))
+        runs = verifier.outcomes(result, [adapted(each, result) for each in reference.feeds])
     outputs = [each for each in runs if not isinstance(each, RunError)]
     for failure in (each for each in runs if isinstance(each, RunError)):
         raise CheckError(f"The converted model fails on {where}: {failure}.")

@@ -10,9 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from fusions.graph import Array, attribute
+from fusions.lossy import statistics
 from fusions.runtime.feeds import UNUSUAL, USUAL, Sizes, caches, make_feed
 from fusions.runtime.runner import Feed, Setup
-from fusions.runtime.session import open_session
 
 IDS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
 TOKENS = 128
@@ -55,7 +55,7 @@ class Writer(NamedTuple):
 
 def write(path: Path, setup: Setup, writer: Writer, count: int, seed: int) -> Array:
     """Sample `count` texts. For a `Child` to call."""
-    session, rng = open_session(path, setup), np.random.default_rng(seed)
+    session, rng = statistics.session(path, setup), np.random.default_rng(seed)
     wanted = [LOGITS, *writer.carried.values()]
     vocabulary = session.run([LOGITS], writer.feed(np.zeros((1, 1))))[0].shape[-1]
     texts, past = rng.integers(0, min(vocabulary, _STARTS), (count, 1)), dict[str, Array]()

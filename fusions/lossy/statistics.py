@@ -15,8 +15,11 @@ from fusions.runtime.session import open_session, session_options
 
 
 @functools.lru_cache(maxsize=1)
-def _session(path: Path, setup: Setup) -> Any:
+def session(path: Path, setup: Setup) -> Any:
+    """It holds the weights once: as they are mapped from their file."""
     options = session_options(setup)
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     # In this order a tensor is measured, and freed, soon after it is made.
     options.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
     return open_session(path, setup, options)
@@ -29,7 +32,7 @@ def observe(
 
     A branch that is not taken has no magnitudes. Each row x adds x x^T to its file.
     """
-    outputs = _session(path, setup).run([*peaks, *sums] or None, feed)
+    outputs = session(path, setup).run([*peaks, *sums] or None, feed)
     counts = []
     for content, file in zip(outputs[len(peaks) :], sums.values()):
         counts.append(content.size and content.size // content.shape[-1])
@@ -40,7 +43,7 @@ def observe(
 
 
 def outputs_of(path: Path, setup: Setup, feed: Feed, names: Sequence[str]) -> Feed:
-    return dict(zip(names, _session(path, setup).run(names, feed)))
+    return dict(zip(names, session(path, setup).run(names, feed)))
 
 
 _wanted: list[Feed] = []

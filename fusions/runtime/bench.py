@@ -9,21 +9,20 @@ from typing import Any
 
 from fusions.errors import RunError
 from fusions.providers.names import WEBGPU
-from fusions.runtime.runner import TIMED_RUNS, Feed, Setup, Timing
+from fusions.runtime.runner import TIMED_RUNS, Entry, Feed, Setup, Timing
 from fusions.runtime.session import Bound, open_session
 
 
 def race(
-    entries: Sequence[tuple[Path, Setup]],
-    feeds: Sequence[Feed],
+    entries: Sequence[Entry],
     resident: Collection[str],
     rounds: int,
 ) -> list[list[Timing | RunError]]:
     """For each feed, run the models in turn, `rounds` times over. For a `Child` to call."""
-    entrants = [_Entrant(path, setup, resident) for path, setup in entries]
+    entrants = [_Entrant(path, setup, resident) for path, setup, _ in entries]
     outcomes = []
-    for feed in feeds:
-        ready = [entrant for entrant in entrants if entrant.start(feed)]
+    for feeds in zip(*(each.feeds for each in entries)):
+        ready = [entrant for entrant, feed in zip(entrants, feeds) if entrant.start(feed)]
         for turn in range(rounds):
             for entrant in ready[:: -1 if turn % 2 else 1]:
                 entrant.take_turn()

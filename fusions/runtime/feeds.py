@@ -52,6 +52,12 @@ def timed_sizes(model: ir.Model, named: Mapping[str, int]) -> Sizes:
     return Sizes(tokens=1 if decodes else 128, past=64, padded=False, named=named)
 
 
+def adapted(feed: Feed, model: ir.Model) -> Feed:
+    """Give a feed's caches the type that another variant of its model takes."""
+    narrow = {v.name: v.dtype for v in model.graph.inputs if v.name in caches(model)}
+    return {k: v.astype(t.numpy()) if (t := narrow.get(k)) else v for k, v in feed.items()}
+
+
 def read_feed(path: Path) -> Feed:
     try:
         with np.load(path) as arrays:

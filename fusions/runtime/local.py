@@ -6,7 +6,7 @@ from pathlib import Path
 from fusions.errors import RunError
 from fusions.runtime import bench, session
 from fusions.runtime.child import Child
-from fusions.runtime.runner import Feed, Outcome, Runner, Setup, Timing
+from fusions.runtime.runner import Entry, Feed, Outcome, Runner, Setup, Timing
 
 
 class Local(Runner):
@@ -26,9 +26,8 @@ class Local(Runner):
 
     def race(
         self,
-        entries: Sequence[tuple[Path, Setup]],
-        feeds: Sequence[Feed],
+        entries: Sequence[Entry],
         resident: Collection[str],
         rounds: int,
     ) -> list[list[Timing | RunError]]:
-        return self.child(bench.race, entries, feeds, resident, rounds)
+        return self.child(bench.race, entries, resident, rounds)

@@ -6,7 +6,7 @@ import dataclasses
 import statistics
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusions.errors import RunError
 from fusions.providers.names import CPU
@@ -44,6 +44,14 @@ class Setup:
             options["maxStorageBuffersPerShaderStage"] = "8"
             options["maxStorageBufferBindingSize"] = str(128 << 20)
         return options
+
+
+class Entry(NamedTuple):
+    """One model in a race. All have as many feeds."""
+
+    path: Path
+    setup: Setup
+    feeds: Sequence[Feed]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,8 +98,7 @@ class Runner(contextlib.ExitStack, abc.ABC):
     @abc.abstractmethod
     def race(
         self,
-        entries: Sequence[tuple[Path, Setup]],
-        feeds: Sequence[Feed],
+        entries: Sequence[Entry],
         resident: Collection[str],
         rounds: int,
     ) -> list[list[Timing | RunError]]:

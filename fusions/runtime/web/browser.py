@@ -14,7 +14,7 @@ from fusions.errors import RunError
 from fusions.files.reader import data_locations
 from fusions.providers.names import CPU, JS, WEBGPU
 from fusions.runtime import packages
-from fusions.runtime.runner import TIMED_RUNS, Feed, Outcome, Runner, Setup, Timing
+from fusions.runtime.runner import TIMED_RUNS, Entry, Feed, Outcome, Runner, Setup, Timing
 from fusions.runtime.web import chromium, frames
 from fusions.runtime.web.server import Server
 
@@ -73,12 +73,12 @@ class Browser(Runner):
 
     def race(
         self,
-        entries: Sequence[tuple[Path, Setup]],
-        feeds: Sequence[Feed],
+        entries: Sequence[Entry],
         resident: Collection[str],
         rounds: int,
     ) -> list[list[Timing | RunError]]:
-        sessions = [self._session(*entry) for entry in entries]
+        sessions = [self._session(each.path, each.setup) for each in entries]
+        feeds = [each.feeds for each in entries]
         turns = {"resident": list(resident), "rounds": rounds, "runs": TIMED_RUNS}
         found = self._ask(
             "race", "Timing", session=sessions[0], sessions=sessions, feeds=feeds, **turns

@@ -154,13 +154,14 @@ const TASKS = {
 
   async race({ sessions, feeds, resident, rounds, runs }) {
     const entrants = [];
-    for (const each of sessions) {
-      const session = await open(each, resident.filter((name) => !(name in feeds[0]))).catch(failure);
-      entrants.push({ session, opening: performance.now() - session.opened });
+    for (const [index, each] of sessions.entries()) {
+      const session = await open(each, resident.filter((name) => !(name in feeds[index][0]))).catch(failure);
+      entrants.push({ session, feeds: feeds[index], opening: performance.now() - session.opened });
     }
     const rows = [];
-    for (const feed of feeds) {
+    for (const size of feeds[0].keys()) {
       for (const entrant of entrants) {
+        const feed = entrant.feeds[size];
         const start = performance.now();
         entrant.laps = [];
         entrant.error = typeof entrant.session === "string" ? entrant.session : null;
@@ -173,7 +174,7 @@ const TASKS = {
         for (const entrant of turn % 2 ? ready.toReversed() : ready)
           for (let lap = -1; lap < runs; lap++) {
             const start = performance.now();
-            await entrant.run(feed);
+            await entrant.run(entrant.feeds[size]);
             if (lap >= 0) entrant.laps.push(performance.now() - start);
           }
       rows.push(entrants.map((each) => each.error ?? [each.first, each.laps]));
