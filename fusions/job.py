@@ -190,17 +190,13 @@ class Job:
         """The exact passes fuse in fp32 first. Afterwards they tidy up, and repair for the type."""
         from fusions.lossy.conversion import Converter
 
-        options, journal = self._options, workspace.journal
-        blames = options.get("max_error") is not None
-        calibration = options.get("calibration", True)
+        blames = self._options.get("max_error") is not None
+        calibration = self._options.get("calibration", True)
         converter = Converter(workspace, self.dtype, calibration, blames, self._progress)
         converter.restate()
         self._pipeline.run(workspace, self._progress)
-        journal.refusals.clear()
-        conversion, refused = converter.convert(), dict(journal.refusals)
+        conversion = converter.convert()
         self._pipeline.run(workspace, self._progress)
-        for node, reasons in refused.items():
-            journal.refusals.setdefault(node, {}).update(reasons)
         return conversion
 
     def _more_frugal(self, workspace: Workspace, tries: int) -> Liberties:

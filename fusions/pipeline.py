@@ -178,7 +178,7 @@ class Pipeline:
         journal = workspace.journal
         for number in range(_MAX_ROUNDS):
             done = len(journal.steps)
-            journal.refusals.clear()
+            journal.forget_refusals({each.name for each in self._passes})
             _round(
                 workspace, [each for each in self._passes if each.repeats or not number], progress
             )

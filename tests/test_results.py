@@ -156,7 +156,7 @@ def test_every_file_of_silero_vad_is_right(silero, webgpu):
 
 
 def test_files_of_format_version_1_open(tmp_path, pytester):
-    """`stored/` holds what the first release wrote for `examples/block.onnxtxt`."""
+    """`stored/` holds what earlier releases wrote for `examples/block.onnxtxt`."""
     report = fusions.Report.from_json((STORED / "report.json").read_bytes())
     old = json.loads((STORED / "report.json").read_bytes())
     assert (old["version"], report.after.ops) == (1, old["after"]["ops"])
@@ -164,6 +164,9 @@ def test_files_of_format_version_1_open(tmp_path, pytester):
         each["nodes"] for each in old["before"]["fallbacks"]
     ]
     assert fusions.Report.from_json(report.to_json()) == report
+
+    second = fusions.Report.from_json((STORED / "report-2.json").read_bytes())
+    assert second.checks and second.conversion is None
 
     again = fusions.optimize(STORED / "annotated.onnx", kernels=STORED / "webgpu.json")
     testing.assert_owners(again, BiasGelu="webgpu")

@@ -10,6 +10,8 @@ from fusions import weights
 from fusions.graph import Array, Type, array, attribute, constant, kind, operand, producer
 from fusions.lossy import matrices
 from fusions.lossy.matrices import BLOCK, Quantized
+from fusions.passes.repair.mending import mended
+from fusions.providers.hazard import EMPTY
 from fusions.rewrite import Editor, Match, Replacement, any_op, op, var
 from fusions.weights import Tensor
 
@@ -87,7 +89,8 @@ def _product(m: Match, as_bytes: bool) -> Replacement:
             continue
         m.include(*found.nodes)
         if kind(node) == "ConvInteger":
-            return m.op.Conv(source, given.as_floats(), **node.attributes)
+            m.excuses.add(EMPTY)  # No range can be found in an empty tensor.
+            return mended(m, [m.op.Conv(source, given.as_floats(), **node.attributes)])[0]
         if as_bytes:
             return (blocks := given.in_blocks()) and matrices.product(m, source, blocks)
         return m.op.MatMul(source, weights.transposed(given.as_floats()))

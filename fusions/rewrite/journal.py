@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -61,6 +61,13 @@ class Journal:
         self.unproven = {successors.get(node, node) for node in self.unproven}
         self.moderate = {successors.get(value, value): None for value in self.moderate}
         self.excused = {successors.get(node, node): kinds for node, kinds in self.excused.items()}
+
+    def forget_refusals(self, names: Collection[str]) -> None:
+        """These passes are about to look again."""
+        kept = (
+            (n, {k: v for k, v in by.items() if k not in names}) for n, by in self.refusals.items()
+        )
+        self.refusals = {node: reasons for node, reasons in kept if reasons}
 
     def refuse(self, node: ir.Node, name: str, reason: Reason) -> None:
         self.refusals.setdefault(node, {})[name] = reason
