@@ -25,7 +25,7 @@ from fusions.providers.target import Target
 from fusions.report import notes
 from fusions.report.data import Conversion, Report, Survey
 from fusions.report.survey import findings, listing, survey
-from fusions.rewrite import checks, input_checks
+from fusions.rewrite import Stage, checks, input_checks
 from fusions.rewrite.journal import Journal, OutOfSteps, Step
 from fusions.rewrite.workspace import Liberties, Workspace
 
@@ -61,6 +61,7 @@ class Job:
         self.dtype = dtypes.parse_one(options.get("dtype", ()))
         if self.dtype.bits and level == 1:
             raise OptionError(f"--dtype {self.dtype.name} needs --ep, and Level 2")
+        self.target = self.target.with_quantized_weights() if self.dtype.bits else self.target
         if options.get("max_error") is not None and not self.dtype.is_lossy:
             raise OptionError("--max-error needs a --dtype that changes the values")
 
@@ -194,7 +195,9 @@ class Job:
         calibration = self._options.get("calibration", True)
         converter = Converter(workspace, self.dtype, calibration, blames, self._progress)
         converter.restate()
-        self._pipeline.run(workspace, self._progress)
+        # Which inputs must be uploaded depends on where the converted lookups run.
+        early = Pipeline(each for each in self._pipeline.passes if each.runs_in < Stage.GATHER)
+        early.run(workspace, self._progress)
         conversion = converter.convert()
         self._pipeline.run(workspace, self._progress)
         return conversion

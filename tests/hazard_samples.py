@@ -42,7 +42,7 @@ class Sample(NamedTuple):
 
     @property
     def needs_other_adapter(self):
-        return "# The software adapters compute it rightly." in self.text
+        return "# Some adapters compute it rightly." in self.text
 
     @property
     def is_repaired(self):

@@ -19,7 +19,7 @@ from release_matrix import (
 import fusions
 from fusions.probe.campaign import has_fp16
 from fusions.providers import names
-from fusions.providers.releases import WEB
+from fusions.providers.releases import WEB, Release
 from fusions.runtime import session
 from fusions.runtime.places import Place
 from fusions.runtime.runner import Setup
@@ -86,7 +86,8 @@ def test_quantized_weights(backend, dtype, runner_of):
         encoded = result.model.SerializeToString()
         got = runner.outcomes(encoded, Setup(backend.provider), feeds)
         if isinstance(got[0], fusions.RunError):
-            assert not runtime and not is_promised(result.report, backend), got[0]
+            is_too_old = backend.release < Release.of(result.report.oldest_runtime)
+            assert not runtime and (is_too_old or not is_promised(result.report, backend)), got[0]
         else:
             assert_close(session.run(encoded, Setup(), feeds), got, 1e-3)
 

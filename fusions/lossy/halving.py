@@ -36,7 +36,8 @@ _EXACTING = {"Sin", "Cos", "Tan", "Floor", "Ceil", "Round", "Mod", "Range", "Cum
 _FEW = 256
 """More numbers than this are weights."""
 _LEAST_EPSILON = 1e-9
-_WIDEST = 128 << 20
+_MANY_TERMS = 1024
+_WIDEST = 256 << 20
 """The bytes that a matrix may take in memory for the sake of precision alone."""
 _SMALLEST = 2.0**-14
 _HALF, _WIDE = "fp16", "fp32"
@@ -69,7 +70,7 @@ def _needing_fp32(editor: Editor, nodes: list[ir.Node], extreme: set[ir.Value]) 
     for node in (node for node in nodes if node not in wide):
         values = _in_fp32(editor, node)
         unfit = node.op_type in _AMPLIFYING or subgraphs(node) or _is_float_cast(editor, node)
-        unfit = unfit or _is_last_product(node)
+        unfit = unfit or _is_last_product(node) or _is_long_average(editor, node)
         if unfit or extreme.intersection(values) or not editor.would_apply(node, _in_half):
             wide.add(node)
     return wide
@@ -121,6 +122,14 @@ def _is_last_product(node: ir.Node) -> bool:
     reader = sole_reader(result := node.outputs[0])
     result = reader.outputs[0] if reader and reader.op_type == "Add" else result
     return result.is_graph_output() and 4 * math.prod(shape) <= _WIDEST
+
+
+def _is_long_average(editor: Editor, node: ir.Node) -> bool:
+    """Thousands of attention weights are each too small to move a sum in fp16."""
+    if node.op_type != "MatMul" or not producer(node.inputs[0], "Softmax"):
+        return False
+    *_, terms = editor.facts[node.inputs[0]].shape or (0,)
+    return isinstance(terms, int) and terms >= _MANY_TERMS
 
 
 def _matrix_shape(value: ir.Value) -> tuple[int, ...] | None:

@@ -15,6 +15,7 @@ from fusions.providers.releases import Release, Runtime
 from fusions.providers.table_files import read_table
 
 ADAPTERS = ("any", "nvidia", "apple")
+_QUANTIZED_FROM = Release.of("1.23")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +78,14 @@ class Target:
             required = [each for each in required if each.has_own_memory]
         settings = enable_int64, adapter, cpu_fallback, graph_capture, binding_limit
         return cls(main, required, bystanders, runtimes, *settings, device_only or not cpu_fallback)
+
+    def with_quantized_weights(self) -> "Target":
+        """Older releases of the CPU's provider lack those kernels, and may stop."""
+        if self.provider != names.CPU or self.runtimes:
+            return self
+        old = [each for each in self.required if each.release and each.release < _QUANTIZED_FROM]
+        required = [each for each in self.required if each not in old]
+        return dataclasses.replace(self, required=required, bystanders=[*old, *self.bystanders])
 
     @property
     def provider(self) -> str | None:

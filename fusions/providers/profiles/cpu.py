@@ -53,4 +53,10 @@ def mask_with_other_keys(node: Site, on: Device) -> Answer | bool:
     )
 
 
+@hazard(fused("MatMulNBits"), error="Only 4b", until="1.22")
+def four_bits_only(node: Site, on: Device) -> bool:
+    """The kernel takes only 4-bit weights."""
+    return node.count("bits", 4) != 4
+
+
 PROFILE = Profile(names.CPU, "the CPU", hazards=hazard, has_own_memory=False, widens_fp16=True)

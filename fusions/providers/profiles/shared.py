@@ -96,11 +96,6 @@ def antialias(node: Site, on: Device) -> bool:
     return bool(node.attribute("antialias"))
 
 
-def fp16_cubic(node: Site, on: Device) -> bool:
-    """The shader for cubic resizing does not compile in fp16."""
-    return node.attribute("mode") == "cubic" and node.dtype() == Type.FLOAT16
-
-
 def nearest_ties(node: Site, on: Device) -> Answer | bool:
     """Shaders divide inexactly. Where a position falls right between two neighbours, or right on
     one, some adapters pick the other."""

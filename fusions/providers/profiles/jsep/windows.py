@@ -21,7 +21,6 @@ hazard(*CONVOLUTIONS, error="greater than 5D", ways=(Way.FEWER_AXES,))(shared.co
 hazard("MaxPool", error="OrtValue", ways=(Way.ON_CPU,))(shared.max_pool_indices)
 hazard("MaxPool", error="column major", ways=(Way.SPELT_OUT, Way.ON_CPU))(shared.column_major)
 hazard("Resize", error="Antialias", ways=(Way.AXIS_BY_AXIS,))(shared.antialias)
-hazard("Resize", ways=(Way.IN_FP32,))(shared.fp16_cubic)
 hazard("Resize", rare=True, ways=(Way.AXIS_BY_AXIS,))(shared.nearest_ties)
 
 
@@ -129,6 +128,12 @@ def rounded_lengths(node: Site, on: Device) -> Answer:
 def scales_of_some_axes(node: Site, on: Device) -> bool:
     """The kernel rejects `scales` together with `axes`."""
     return bool(node.attribute("axes")) and node.has("scales")
+
+
+@hazard("Resize", ways=(Way.IN_FP32,))
+def fp16_coordinates(node: Site, on: Device) -> bool:
+    """In fp16 the kernel rounds the coordinates between which it interpolates."""
+    return node.dtype() == Type.FLOAT16 and node.attribute("mode", "nearest") != "nearest"
 
 
 @hazard("Resize", costly=True, ways=(Way.AXIS_BY_AXIS,))

@@ -131,14 +131,14 @@ def _is_fused_on_load(node: Site, on: Device) -> bool:
     return len(list(total.uses())) <= 2 and all(s is None or len(s) == 3 for s in shapes)
 
 
-@hazard("LayerNormalization", since="1.30", ways=(Way.VIEW_BETWEEN,), on_load=True)
+@hazard("LayerNormalization", since="1.29", ways=(Way.VIEW_BETWEEN,), on_load=True)
 def oversized_skip_on_load(node: Site, on: Device) -> Verdict:
     """The runtime fuses it with the Add before it, into a kernel that gives wrong values for a
     tensor that the adapter cannot bind whole."""
     return _is_fused_on_load(node, on) and oversized_tensor(node, on)
 
 
-@hazard("LayerNormalization", since="1.30", ways=(Way.VIEW_BETWEEN,), weakness=FP16_STATISTICS)
+@hazard("LayerNormalization", since="1.29", ways=(Way.VIEW_BETWEEN,), weakness=FP16_STATISTICS)
 def fp16_skip_on_load(node: Site, on: Device) -> Verdict:
     """The runtime fuses it with the Add before it, into a kernel whose inverse deviation
     overflows in fp16 at this epsilon."""
@@ -147,7 +147,7 @@ def fp16_skip_on_load(node: Site, on: Device) -> Verdict:
 
 @hazard(
     "LayerNormalization",
-    since="1.30",
+    since="1.29",
     ways=(Way.VIEW_BETWEEN,),
     rare=True,
     weakness=FP16_STATISTICS,

@@ -2,8 +2,9 @@
 
 from fusions.analysis import dims
 from fusions.analysis.fact import Site
+from fusions.analysis.windows import windows
 from fusions.graph import Type, operands, producer
-from fusions.providers.hazard import EMPTY, Answer, Catalogue, Device, Way
+from fusions.providers.hazard import EMPTY, Answer, Catalogue, Device, Way, any_of, exceeds
 from fusions.providers.profiles import shared
 from fusions.providers.profiles.shared import CONVOLUTIONS, GLOBAL_POOLS, POOLS
 
@@ -20,7 +21,6 @@ hazard(*CONVOLUTIONS, "ConvTranspose", error="Only Conv", ways=(Way.FEWER_AXES, 
 hazard("MaxPool", error="Indices", ways=(Way.ON_CPU,))(shared.max_pool_indices)
 hazard("MaxPool", error="column major", ways=(Way.SPELT_OUT, Way.ON_CPU))(shared.column_major)
 hazard("Resize", error="antialias", ways=(Way.AXIS_BY_AXIS,))(shared.antialias)
-hazard("Resize", error="raw_hash_map|ShaderModule", ways=(Way.IN_FP32,))(shared.fp16_cubic)
 hazard("Resize", rare=True, ways=(Way.AXIS_BY_AXIS,))(shared.nearest_ties)
 
 
@@ -56,6 +56,21 @@ def old_resize_rank(node: Site, on: Device) -> bool:
     """In opset 10, the shader for the nearest neighbour does not compile for five axes."""
     is_nearest = node.attribute("mode", "nearest") == "nearest"
     return is_nearest and node.signature.since < 11 and len(node.shape()) > 4
+
+
+@hazard("Resize", error="raw_hash_map|ShaderModule", ways=(Way.IN_FP32,))
+def fp16_cubic(node: Site, on: Device) -> bool:
+    """The shader for cubic resizing does not compile in fp16."""
+    return node.attribute("mode") == "cubic" and node.dtype() == Type.FLOAT16
+
+
+@hazard(*POOLS, error="merge shape", until="1.31", rare=True)
+def window_in_padding(node: Site, on: Device) -> Answer | bool:
+    """From opset 22, the model does not load if `ceil_mode` would start a window past the image."""
+    if not node.flag("ceil_mode") or node.signature.since < 22:
+        return False
+    starts = ((w, node.sizes.floordiv(w.travel + w.stride - 1, w.stride)) for w in windows(node))
+    return any_of(*(exceeds(node, n * w.stride + 1, w.length + w.before) for w, n in starts))
 
 
 @hazard("ConvTranspose", error="Permutation", ways=(Way.SPELT_OUT, Way.CROPPED))
