@@ -45,6 +45,10 @@ class Sample(NamedTuple):
         return "# Some adapters compute it rightly." in self.text
 
     @property
+    def depends_on_adapter(self):
+        return "# Some adapters compute it rightly" in self.text
+
+    @property
     def is_repaired(self):
         """Whether `optimize` is to take the hazard out of the sample."""
         (found,) = {

@@ -199,7 +199,7 @@ def test_max_error_names_the_layers_and_writes_nothing(tmp_path):
         ("webgpu", {"dtype": "fp16,q4"}, "only for a folder"),
         (None, {"dtype": "q4"}, "needs --ep"),
         ("webgpu", {"max_error": 1}, "needs a --dtype"),
-        ("js", {"dtype": "q8"}, "no 8-bit weights"),
+        ("js", {"dtype": "q8"}, "only 4-bit weights"),
     ],
 )
 def test_what_cannot_be_done_says_why(ep, options, cause):

@@ -116,7 +116,10 @@ def test_hazards(backend, runner_of):
         if not sample.hazards_in(model, backend.release) and is_silent(outcome):
             faults.append(f"{sample} is wrong here too: {outcome}")
         is_due = backend.release == sample.last_release(backend.package)
-        if is_due and not (sample.is_specific(outcome) or sample.needs_other_adapter):
+        # In a browser an error has other words.
+        stops = isinstance(outcome, fusions.RunError) and not sample.hazard.silent
+        excused = sample.depends_on_adapter or (backend.package == WEB and stops)
+        if is_due and not (sample.is_specific(outcome) or excused):
             faults.append(f"{sample} does not fail as stated: {outcome}")
         if outcome is not None and sample.is_repaired and sample.hazards_in(model, backend.release):
             result = fusions.optimize(model, names.short(backend.provider), runtime=backend.runtime)

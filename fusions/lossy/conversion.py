@@ -82,7 +82,8 @@ class Converter:
         chosen = [each for each in found if quantizing.fits(editor, each, bits)]
         products = [node for each in found for node in each.products]
         if products and not any(each.products for each in chosen):
-            reason = journal.refusals[products[0]][_QUANTIZING].text
+            refused = (journal.refusals.get(node, {}) for each in found for node in each.readers)
+            reason = next(by[_QUANTIZING].text for by in refused if _QUANTIZING in by)
             target = short(self.workspace.target.provider)
             raise OptionError(f"--dtype {self.dtype.name} does not suit {target}: {reason}")
         return chosen

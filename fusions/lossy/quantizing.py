@@ -58,13 +58,13 @@ def most_sensitive(harms: Mapping[Matrix, float], total: int) -> list[Matrix]:
 
 
 def fits(editor: Editor, matrix: Matrix, bits: int) -> bool:
-    """Return whether the target has a kernel for some reader, before any time goes to rounding."""
+    """Return whether the target has a kernel for every reader, before any time goes to rounding."""
     outputs, inputs = weights.dims(matrix.tensor)
     shape = outputs, inputs // matrix.block
     codes = _zeros(Type.UINT8, *shape, matrix.block * bits // 8)
     blank = Quantized(bits, codes, _zeros(matrix.tensor.dtype, *shape))
     read = partial(matrices.read, quantized=blank)
-    return any(editor.would_apply(node, read, explain=True) for node in matrix.readers)
+    return all(editor.would_apply(node, read, explain=True) for node in matrix.readers)
 
 
 def _zeros(dtype: Type, *shape: int) -> weights.Tensor:

@@ -107,7 +107,7 @@ def _is_broadcast(node: Site, name: str, axis: int, full: Dim) -> Answer:
 def fp16_skip_epsilon(node: Site, on: Device) -> bool:
     """In fp16 the inverse deviation overflows for an almost constant row, unless epsilon is at
     least 2.4e-10."""
-    default = 1e-5 if kind(node.node) == "LayerNormalization" else 1e-12
+    default = 1e-12 if node.node.op_type.startswith("Skip") else 1e-5
     tiny = node.attribute("epsilon", default) * FP16_MAX**2 < 1.01
     return tiny and node.dtype() == Type.FLOAT16
 

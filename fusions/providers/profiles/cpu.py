@@ -53,7 +53,7 @@ def mask_with_other_keys(node: Site, on: Device) -> Answer | bool:
     )
 
 
-@hazard(fused("MatMulNBits"), error="Only 4b", until="1.22")
+@hazard(fused("MatMulNBits"), error="Only 4b", until="1.22", costly=True)
 def four_bits_only(node: Site, on: Device) -> bool:
     """The kernel takes only 4-bit weights."""
     return node.count("bits", 4) != 4

@@ -204,7 +204,6 @@ def inner_ellipsis(node: Site, on: Device) -> bool:
 def enter_arithmetic_faults(hazard: Catalogue) -> None:
     """Both backends have these with the same symptoms and repairs, in every release."""
     hazard(*SUMMING, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(fp16_sums)
-    hazard(*SUMS, ways=(Way.IN_FP32,))(fp16_long_sums)
     hazard("Sqrt", ways=(Way.CHAIN_IN_FP32,), weakness=FP16_STATISTICS)(fp16_variance)
     hazard("ReduceLogSumExp", ways=(Way.FORMULA, Way.ON_CPU))(unshifted_exponentials)
     hazard("Asinh", "Acosh", ways=(Way.IN_FP32,))(fp16_squares)

@@ -1,5 +1,7 @@
 """Hazards of attention, the skip norms and the runtime's other own operators."""
 
+from typing import Any
+
 from fusions.analysis import dims
 from fusions.analysis.dims import Dim, Unknowable
 from fusions.analysis.fact import Site
@@ -22,7 +24,7 @@ from fusions.providers.hazard import (
     fused,
     has_elements,
 )
-from fusions.providers.profiles import common
+from fusions.providers.profiles import common, shared
 from fusions.providers.profiles.common import (
     GQA,
     MHA,
@@ -122,6 +124,15 @@ def oversized_tensor(node: Site, on: Device) -> list[Bound]:
     return fits_binding(node, on, "the input of a skip norm is", *node.shape())
 
 
+_NARROW_NORMS: dict[str, Any] = {"since": "1.24", "until": "1.30", "weakness": FP16_STATISTICS}
+hazard(*shared.LAYER_NORMS, name="fp16-norm-epsilon", ways=(Way.IN_FP32,), **_NARROW_NORMS)(
+    common.fp16_skip_epsilon
+)
+hazard("LayerNormalization", name="fp16-norm-centring", rare=True, **_NARROW_NORMS)(
+    common.fp16_skip_centring
+)
+
+
 def _is_fused_on_load(node: Site, on: Device) -> bool:
     total = node.operand("X")
     add = producer(total, "Add")
@@ -131,14 +142,14 @@ def _is_fused_on_load(node: Site, on: Device) -> bool:
     return len(list(total.uses())) <= 2 and all(s is None or len(s) == 3 for s in shapes)
 
 
-@hazard("LayerNormalization", since="1.29", ways=(Way.VIEW_BETWEEN,), on_load=True)
+@hazard("LayerNormalization", since="1.30", ways=(Way.VIEW_BETWEEN,), on_load=True)
 def oversized_skip_on_load(node: Site, on: Device) -> Verdict:
     """The runtime fuses it with the Add before it, into a kernel that gives wrong values for a
     tensor that the adapter cannot bind whole."""
     return _is_fused_on_load(node, on) and oversized_tensor(node, on)
 
 
-@hazard("LayerNormalization", since="1.29", ways=(Way.VIEW_BETWEEN,), weakness=FP16_STATISTICS)
+@hazard("LayerNormalization", since="1.30", ways=(Way.VIEW_BETWEEN,), weakness=FP16_STATISTICS)
 def fp16_skip_on_load(node: Site, on: Device) -> Verdict:
     """The runtime fuses it with the Add before it, into a kernel whose inverse deviation
     overflows in fp16 at this epsilon."""
@@ -147,7 +158,7 @@ def fp16_skip_on_load(node: Site, on: Device) -> Verdict:
 
 @hazard(
     "LayerNormalization",
-    since="1.29",
+    since="1.30",
     ways=(Way.VIEW_BETWEEN,),
     rare=True,
     weakness=FP16_STATISTICS,

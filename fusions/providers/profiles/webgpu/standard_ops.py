@@ -22,6 +22,7 @@ hazard = Catalogue()
 _NO_SHADER, _BUFFERS = "raw_hash_map|ShaderModule", "storage buffers"
 
 shared.enter_arithmetic_faults(hazard)
+hazard(*shared.SUMS, ways=(Way.IN_FP32,))(shared.fp16_long_sums)
 hazard("Softmax", error="component", ways=(Way.FLATTENED,))(shared.old_softmax)
 hazard(*shared.LAYER_NORMS, error="must match", rare=True, ways=(Way.FULL_OPERANDS,))(
     shared.broadcast_scale
