@@ -51,7 +51,9 @@ def types_of(model):
     return {v.name: v.type.tensor_type.elem_type for v in (*model.graph.input, *model.graph.output)}
 
 
-@pytest.mark.parametrize("build", [models.encoder, models.tied_decoder])
+@pytest.mark.parametrize(
+    "build", [models.encoder, pytest.param(models.tied_decoder, marks=pytest.mark.extended)]
+)
 @pytest.mark.parametrize(
     ("dtype", "size", "most"),
     [("fp16", 0.56, 0.01), ("q8", 0.4, 0.03), ("q8f16", 0.35, 0.03), ("q4f16", 0.25, 0.4)],
@@ -168,6 +170,7 @@ def test_feedback_halves_the_error_on_correlated_inputs(seed):
     assert errors[1] < errors[0] / 2
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("per_channel", [False, True])
 @pytest.mark.parametrize("build", [models.encoder, models.tied_decoder, models.convolutional])
 def test_a_dynamically_quantized_model_moves_to_the_device(build, per_channel, webgpu, tmp_path):
@@ -199,7 +202,7 @@ def test_max_error_names_the_layers_and_writes_nothing(tmp_path):
         ("webgpu", {"dtype": "fp16,q4"}, "only for a folder"),
         (None, {"dtype": "q4"}, "needs --ep"),
         ("webgpu", {"max_error": 1}, "needs a --dtype"),
-        ("js", {"dtype": "q8"}, "only 4-bit weights"),
+        ("js", {"dtype": "q8"}, "does not suit js: .*1.20"),
     ],
 )
 def test_what_cannot_be_done_says_why(ep, options, cause):
@@ -207,6 +210,7 @@ def test_what_cannot_be_done_says_why(ep, options, cause):
         fusions.optimize(models.encoder(), ep, **options)
 
 
+@pytest.mark.extended
 def test_a_folder_gets_each_variant_under_its_usual_name(tmp_path):
     (folder := tmp_path / "in" / "onnx").mkdir(parents=True)
     (folder.parent / "config.json").write_text("{}")

@@ -159,6 +159,7 @@ def test_values_hold_on_webgpu(generate, quick, webgpu, seeds):
     assert compared > quick / 3
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("generate", "quick"), [(near_pattern, 300), (grown, 120)])
 def test_every_claim_of_the_analysis_holds(generate, quick, child, seeds):
     count = 0
