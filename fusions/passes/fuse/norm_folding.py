@@ -19,6 +19,7 @@ from fusions.graph import (
 )
 from fusions.passes.operands import largest, rounded
 from fusions.passes.repair.mending import mended
+from fusions.providers.hazard import Way
 from fusions.rewrite import Match, Replacement, any_op, cleanup, op, var
 from fusions.rewrite.reshaping import reshape
 
@@ -94,7 +95,7 @@ def _casts(m: Match) -> Replacement:
     if not in_fp16 or m.dtype(wide) != Type.FLOAT:
         return None
     narrowed = _affine(m, [m.weight(each).numpy() for each in affine], Type.FLOAT16)
-    return mended(m, [m.copy(node, source, *narrowed)])[0]
+    return mended(m, [m.copy(node, source, *narrowed)], without=[Way.IN_FP32])[0]
 
 
 def _affine(m: Match, parts: list[Array], dtype: Type) -> list[ir.Value]:
