@@ -65,10 +65,11 @@ def _pass_through_host(workspace: Workspace, value: ir.Value, readers: list[ir.N
     """Only the CPU has Compress, and the length of its result is not known beforehand."""
     first = min(readers, key=workspace.positions.__getitem__)
     m, shape = Match(workspace, first), workspace.facts[value].shape
+    m.shares = first.op_type != "Shape"  # That one will read the copy.
     try:
         kept, axis = _all_true(m, value, shape)
         copy = m.op.Compress(value, kept, axis=axis)
-        copy = copy if shape else m.op.Reshape(copy, shape_of(m, value))
+        copy = copy if shape else m.op.Reshape(copy, _lengths(m, value))
     except Refusal as reason:
         raise CheckError(f"{value.name!r} cannot be uploaded safely on JSEP: {reason}") from reason
     m.keep_only([copy])
@@ -85,8 +86,12 @@ def _all_true(m: Match, value: ir.Value, shape: dims.Shape | None) -> tuple[ir.V
         length, axis = min(fixed)
         if length <= 64:
             return m.constant(np.ones(length, bool)), axis
-    lengths = shape_of(m, value)
+    lengths = _lengths(m, value)
     count = m.op.Gather(lengths, [0]) if shape else m.op.ReduceProd(lengths)
     count = lengths if len(shape or ()) == 1 else count
     ones = m.op.ConstantOfShape(count, value=ir.tensor([True], Type.BOOL))
     return ones, 0 if shape else None
+
+
+def _lengths(m: Match, value: ir.Value) -> ir.Value:
+    return shape_of(m, value) if m.fact(value).dtype else m.op.Shape(value)
