@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from fusions.analysis import dims
 from fusions.errors import CheckError
-from fusions.graph import Type, label, producer
+from fusions.graph import CHECK, Type, label, producer
 from fusions.providers import overtaking
 from fusions.rewrite import checks
 from fusions.rewrite.edit import install
@@ -73,6 +73,8 @@ def _pass_through_host(workspace: Workspace, value: ir.Value, readers: list[ir.N
     except Refusal as reason:
         raise CheckError(f"{value.name!r} cannot be uploaded safely on JSEP: {reason}") from reason
     m.keep_only([copy])
+    for node in (node for node in m.built if node.op_type != "Compress"):
+        node.name = f"{CHECK}/{node.op_type}"  # No later run folds it.
     install(workspace, m, first)
     for reader in readers:
         for index in (at for at, each in enumerate(reader.inputs) if each is value):
