@@ -155,7 +155,8 @@ class Match(Builder):
         """Return the copy through which an earlier run had the device read an input, if any."""
         copies = (reader.outputs[0] for reader, _ in uses(value) if reader.op_type == "Compress")
         same = (each for each in copies if self.facts[each].shape == self.facts[value].shape)
-        return next(filter(self.is_ready, same), value)
+        asked = (each for each in same if any(n.op_type == "Shape" for n, _ in uses(each)))
+        return next(filter(self.is_ready, asked), value)
 
     def looked_up(self, key: Hashable, build: Callable[[], ir.Value]) -> ir.Value:
         """Build what `key` stands for, unless an earlier call has found it in the model."""
