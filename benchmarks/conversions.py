@@ -10,9 +10,10 @@ from suite import MODELS, result_path
 from tool import measure
 
 from fusions import files
+from fusions.conventions import IDS, LOGITS
 from fusions.errors import RunError
 from fusions.lossy.cost import cost_of
-from fusions.lossy.samples import IDS, LOGITS, Writer
+from fusions.lossy.samples import Writer
 from fusions.providers.names import CPU, WEBGPU
 from fusions.runtime.local import Local
 from fusions.runtime.runner import Setup

@@ -9,11 +9,12 @@ import onnx
 import onnx_ir as ir
 
 from fusions import files
+from fusions.conventions import caches
 from fusions.errors import RunError
 from fusions.files import gaps
 from fusions.files.slots import tensor_slots
 from fusions.runtime import packages
-from fusions.runtime.feeds import Sizes, adapted, caches, make_feed
+from fusions.runtime.feeds import Sizes, adapted, make_feed
 from fusions.runtime.local import Local
 from fusions.runtime.runner import Entry, Setup
 from fusions.runtime.web.browser import Browser

@@ -30,6 +30,7 @@ LEVEL_1: dict[str, set[str] | None] = {
     "RmsNormFusion": ANY,
     "ConvFolding": ANY,
     "MatMulScaleFolding": ANY,
+    "SliceHoisting": ANY,
 }
 
 LEVEL_2: dict[str, set[str] | None] = {
@@ -52,7 +53,10 @@ LEVEL_2: dict[str, set[str] | None] = {
     "RmsNormFusion": {CPU, CUDA, WEBGPU, JS},
     "RotaryEmbeddingFusion": {CPU, WEBGPU, JS},
     "AttentionFusion": {CPU, WEBGPU, JS},
+    "MatMulScaleFolding": {CPU, WEBGPU, JS},
     "AttentionLowering": ANY,
+    "DecodeBranching": {WEBGPU},
+    "OneTokenAttention": {WEBGPU},
     "RowFlattening": {WEBGPU, JS},
     "BiasGeluFusion": {CPU, ACL, CUDA, DML, WEBGPU},
     "BiasFastGeluFusion": {CPU, CUDA, DML, WEBGPU, JS},

@@ -7,9 +7,10 @@ from typing import Any, TypeVar, Unpack, overload
 
 import onnx_ir as ir
 
-from fusions import interop
+from fusions import conventions, interop
 from fusions.analysis.assumptions import axis_names
 from fusions.files.folder import contents
+from fusions.generation import no_padding
 from fusions.interop import ModelLike, PathLike
 from fusions.job import Job
 from fusions.lossy import dtypes
@@ -92,13 +93,17 @@ def explain(
 
 
 def _shares(folder: Path, names: list[Path], options: Options) -> dict[Path, Options]:
-    """Give each model the sizes and pins that concern it. What concerns none is an error in all."""
+    """Give each model the options that concern it. What concerns none is an error in all."""
     progress = options.get("progress", lambda _: None)
     shares = {name: options.copy() for name in names}
     for name, share in shares.items():
         share["progress"] = lambda step, name=name: progress(f"{os.fspath(name)}: {step}")  # type: ignore[misc]
-    if any(options.get(key) for key in ("dims", "input_shapes", "assign")):
+    if any(options.get(key) for key in (*_CONCERNS, *_SUITS)):
         models = {name: interop.to_ir(folder / name) for name in names}
+        for key, suits in _SUITS.items():
+            suited = [name for name in names if suits(models[name])] or names
+            for name in (each for each in names if each not in suited):
+                shares[name].pop(key, None)  # type: ignore[misc]
         for key, concerns in _CONCERNS.items():
             given: dict[str, Any] = dict(options.get(key, {}))  # type: ignore[call-overload]
             users = {
@@ -113,4 +118,8 @@ _CONCERNS: dict[str, Callable[[ir.Model, str], bool]] = {
     "dims": lambda model, name: name in axis_names(model).values(),
     "input_shapes": lambda model, name: name in (value.name for value in model.graph.inputs),
     "assign": lambda model, glob: bool(named_like(model, glob)),
+}
+_SUITS: dict[str, Callable[[ir.Model], object]] = {
+    "assume": no_padding.concerns,
+    "last_token": conventions.logits,
 }

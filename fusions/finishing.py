@@ -1,5 +1,7 @@
 """What every result gets after the last pass, whichever passes ran."""
 
+from collections.abc import Collection
+
 import onnx_ir as ir
 
 from fusions.analysis.operators import ATTENTION
@@ -15,19 +17,24 @@ from fusions.rewrite.own_memory import protect_uploads
 from fusions.rewrite.workspace import Workspace
 from fusions.structure import check_arguments, put_in_order
 
-Interface = list[tuple[object, ...]]
-
 _TYPES_FROM = {11: ("FLOAT4",), 12: ("FLOAT8E8",), 13: ("INT2", "UINT2"), 14: ("FLOAT6",)}
 """The element types that each IR version brought."""
 
 
-def interface_of(model: ir.Model) -> Interface:
-    fixed = model.ir_version < 4
-    inputs = (value for value in model.graph.inputs if not (fixed and value.is_initializer()))
-    return [
-        *((value.name, value.type, value.shape, value.is_initializer()) for value in inputs),
-        *((value.name, value.type, value.shape) for value in model.graph.outputs),
-    ]
+class Interface(dict[tuple[str, str | None], tuple[object, ...]]):
+    """How each input and output of a model is declared."""
+
+    def __init__(self, model: ir.Model) -> None:
+        fixed = model.ir_version < 4
+        inputs = (value for value in model.graph.inputs if not (fixed and value.is_initializer()))
+        for at, value in enumerate(inputs):
+            self[f"input {at}", value.name] = value.type, value.shape, value.is_initializer()
+        for at, value in enumerate(model.graph.outputs):
+            self[f"output {at}", value.name] = value.type, value.shape
+
+    def follow(self, model: ir.Model, names: Collection[str]) -> None:
+        """Accept that these have changed."""
+        self.update({key: now for key, now in Interface(model).items() if key[1] in names})
 
 
 def make_runnable(workspace: Workspace) -> None:
@@ -52,7 +59,7 @@ def finish(workspace: Workspace, interface: Interface) -> Release | None:
         check_arguments(model)
     except ModelError as error:
         raise CheckError(f"the passes left the model invalid: {error}") from error
-    if interface_of(model) != interface:
+    if Interface(model) != interface:
         raise CheckError("the passes changed the model's inputs or outputs")
     _lower_ir_version(workspace)
     workspace.placement.store()

@@ -18,6 +18,8 @@ Use = tuple[ir.Node, int]
 
 MICROSOFT = "com.microsoft"
 CHECK = "fusions.check"
+OWN_BRANCHES, FORMS = "fusions.branches", ("one token", "any input")
+"""The names of the If that chooses between two forms of one model, and of its two graphs."""
 FP16_MAX = 65504.0
 FLOATS = frozenset({Type.FLOAT, Type.FLOAT16, Type.BFLOAT16, Type.DOUBLE})
 INTEGERS = frozenset(
@@ -133,6 +135,17 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
         if each._type in _HOLDS_GRAPHS and not each.is_ref():
             found += each.value if each._type is ir.AttributeType.GRAPHS else [each.value]
     return found
+
+
+def holders(graph: ir.Graph) -> list[ir.Node]:
+    """Return the model's own nodes that have subgraphs. Callers may feed dummies to the inputs that
+    a run does not read."""
+    return [node for node in graph if subgraphs(node) and node._name != OWN_BRANCHES]
+
+
+def is_form(graph: ir.Graph | None) -> bool:
+    """Return whether a graph is one of two forms of a whole model."""
+    return graph is not None and graph.name in FORMS
 
 
 def bodies(model: ir.Model) -> list[ir.Graph]:

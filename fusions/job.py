@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
-from fusions import finishing, interop
+from fusions import conventions, finishing, interop
 from fusions.collector import patient_collector
 from fusions.errors import CheckError, FallbackError, OptionError
 from fusions.files import gaps
 from fusions.files.writer import size_of
+from fusions.finishing import Interface
 from fusions.fixed_sizes import declare_outputs, fix_sizes
+from fusions.generation import captured, last_token, no_padding
 from fusions.graph import count_ops
 from fusions.interop import ModelLike
 from fusions.lossy import dtypes
@@ -25,7 +27,7 @@ from fusions.providers.target import Target
 from fusions.report import notes
 from fusions.report.data import Conversion, Report, Survey
 from fusions.report.survey import findings, listing, survey
-from fusions.rewrite import Stage, checks, input_checks
+from fusions.rewrite import Editor, Pass, Stage, checks, input_checks
 from fusions.rewrite.journal import Journal, OutOfSteps, Step
 from fusions.rewrite.workspace import Liberties, Workspace
 
@@ -58,6 +60,7 @@ class Job:
         )
         self._progress = options.get("progress", lambda _: None)
         self._fixed = options.get("dims", {}), options.get("input_shapes", {})
+        self._is_unpadded = no_padding.is_wanted(options.get("assume", ()))
         self.dtype = dtypes.parse_one(options.get("dtype", ()))
         if self.dtype.bits and level == 1:
             raise OptionError(f"--dtype {self.dtype.name} needs --ep, and Level 2")
@@ -137,29 +140,48 @@ class Job:
         self._progress("read")
         model = interop.to_ir(self._source)
         assign(model, self._options.get("assign", {}))
-        if any(self._fixed):
+        if self._is_unpadded:
+            no_padding.declare(model)
+        if self._options.get("last_token"):
+            last_token.require_logits(model)
+        if self._captures_decoding(model):
+            captured.prepare(model, self.target, self._pipeline, *self._fixed)
+        elif any(self._fixed):
             fix_sizes(model, *self._fixed)
         return Workspace(model, self.target, Journal(limit), self._liberties)
+
+    def _captures_decoding(self, model: ir.Model) -> bool:
+        return self._is_unpadded and self.target.graph_capture and bool(conventions.pasts(model))
+
+    def _rewrite(self, workspace: Workspace, interface: Interface) -> Conversion | None:
+        """Keep `interface` up to date with the changes that were asked for."""
+        model, conversion = workspace.model, None
+        checks.drop_passed(workspace)
+        workspace.journal.inputs_read = input_checks.inputs_read(model)
+        if self._is_unpadded and not self._captures_decoding(model):
+            no_padding.substitute(workspace)
+        if self.dtype.is_lossy:
+            conversion = self._convert(workspace)
+            interface.follow(model, conventions.caches(model))
+        if self._options.get("last_token"):
+            Editor(workspace, Pass("LastToken", "")).restructure(last_token.keep_last)
+            interface.follow(model, [conventions.LOGITS])
+        self._pipeline.run(workspace, self._progress)
+        if self._is_unpadded and self.target.cpu_fallback:
+            no_padding.check(workspace)
+        return conversion
 
     def _attempt(self, all_nodes: bool) -> tuple[Workspace, Report]:
         workspace = self._prepare()
         model, journal = workspace.model, workspace.journal
-        counts, interface = count_ops(model.graph), finishing.interface_of(model)
+        counts, interface = count_ops(model.graph), Interface(model)
         size = interop.size_of(self._source, model)
-        trainable = gaps.is_trainable(model)
-        pipeline = Pipeline(()) if trainable else self._pipeline
-        pipeline.load(workspace)
+        if not (trainable := gaps.is_trainable(model)):
+            self._pipeline.load(workspace)
         workspace.refresh()
         before = survey(workspace.placement, workspace.exposure)
         nodes = listing(workspace.placement) if all_nodes else []
-        checks.drop_passed(workspace)
-        journal.inputs_read = input_checks.inputs_read(model)
-        conversion = None
-        if self.dtype.is_lossy and not trainable:
-            conversion = self._convert(workspace)
-            interface = finishing.interface_of(model)
-        else:
-            pipeline.run(workspace, self._progress)
+        conversion = None if trainable else self._rewrite(workspace, interface)
         oldest = finishing.finish(workspace, interface)
         if any(self._fixed):
             declare_outputs(model, workspace.facts)
@@ -195,12 +217,10 @@ class Job:
         calibration = self._options.get("calibration", True)
         converter = Converter(workspace, self.dtype, calibration, blames, self._progress)
         converter.restate()
+        self._pipeline.before(Stage.BRANCH).run(workspace, self._progress)
         # Which inputs must be uploaded depends on where the converted lookups run.
-        early = Pipeline(each for each in self._pipeline.passes if each.runs_in < Stage.GATHER)
-        early.run(workspace, self._progress)
-        conversion = converter.convert()
-        self._pipeline.run(workspace, self._progress)
-        return conversion
+        self._pipeline.before(Stage.GATHER).for_one_form(workspace).run(workspace, self._progress)
+        return converter.convert()
 
     def _more_frugal(self, workspace: Workspace, tries: int) -> Liberties:
         """Without the CPU, a constant that is not folded would keep the model from loading."""
@@ -226,8 +246,7 @@ class Job:
         with contextlib.suppress(OutOfSteps):
             self._pipeline.load(workspace)
             workspace.refresh()
-            checks.drop_passed(workspace)
-            self._pipeline.run(workspace)
+            self._rewrite(workspace, Interface(workspace.model))
         workspace.sweep_up()
         finishing.make_runnable(workspace)
         return workspace.model

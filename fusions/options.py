@@ -27,6 +27,8 @@ class Options(TargetOptions, total=False):
     dims: Mapping[str, int]
     input_shapes: Mapping[str, Sequence[int]]
     ignore_dim_names: bool
+    assume: str | Collection[str]
+    last_token: bool
     dtype: str | Sequence[str]
     calibration: Sequence[Mapping[str, Any]] | bool
     max_error: float | None

@@ -10,6 +10,7 @@ from fusions import allowlists
 from fusions.errors import OptionError, unknown
 from fusions.graph import kind
 from fusions.passes import built_in
+from fusions.passes.attention.one_token import step_of
 from fusions.providers import names
 from fusions.rewrite import Editor, Pass, Stage
 from fusions.rewrite.driver import Driver, unsettled
@@ -43,6 +44,7 @@ ORDER: dict[Stage, tuple[str, ...]] = {
         "RmsNormFusion",
         "ConvFolding",
         "MatMulScaleFolding",
+        "SliceHoisting",
     ),
     # Level 2.
     Stage.LOWER: (
@@ -67,8 +69,10 @@ ORDER: dict[Stage, tuple[str, ...]] = {
         "RmsNormFusion",
         "RotaryEmbeddingFusion",
         "AttentionFusion",
+        "MatMulScaleFolding",
     ),
     Stage.CHOOSE: ("AttentionLowering",),
+    Stage.BRANCH: ("DecodeBranching", "OneTokenAttention"),
     Stage.MERGE: (
         "RowFlattening",
         "BiasGeluFusion",
@@ -94,6 +98,8 @@ ALWAYS = ("ConstantLifting", "DeadCodeElimination", "IdentityElimination", "Atte
 ON_LOADING = ("FunctionInlining", "ConstantLifting")
 """What the runtime itself does to a model before it places the nodes."""
 
+_FOR_ONE_KERNEL = ("ChannelOrderFolding", "AttentionBiasFusion")
+"""They fit the weights to MultiHeadAttention."""
 _MAX_ROUNDS = 12
 
 Progress = Callable[[str], None]
@@ -167,6 +173,16 @@ class Pipeline:
             if each.level <= level
             and (not only or each.name in ALWAYS or each.name in {w.name for w in wanted})
         )
+
+    def before(self, stage: Stage) -> "Pipeline":
+        return Pipeline(each for each in self._passes if each.runs_in < stage)
+
+    def for_one_form(self, workspace: Workspace) -> "Pipeline":
+        """Leave `DecodeBranching` for later, and with it whatever would stand in its way."""
+        branching = [each for each in self._passes if each.name == "DecodeBranching"]
+        is_due = any(step_of(Editor(workspace, each)) for each in branching)
+        kept = (each for each in self._passes if each not in branching)
+        return Pipeline(each for each in kept if not is_due or each.name not in _FOR_ONE_KERNEL)
 
     def load(self, workspace: Workspace) -> None:
         for each in self._passes:

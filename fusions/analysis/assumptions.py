@@ -6,9 +6,10 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from fusions import conventions
 from fusions.analysis.operators import SELECTIONS
 from fusions.analysis.sizes import LONGEST
-from fusions.graph import subgraphs, uses
+from fusions.graph import holders, uses
 
 Axis = tuple[str, int]
 """The name of an input, and one of its axes."""
@@ -45,10 +46,19 @@ class Assumptions:
             terms = [term.strip() for term in name.split("+")]
             if terms[1:] and all(term in groups for term in terms):
                 sums += [(axis, tuple(groups[term][0] for term in terms)) for axis in axes[:1]]
-        if sums and any(map(subgraphs, model.graph)):
+        if sums and holders(model.graph):
             sums = []  # A branch is fed dummies for the inputs that it does not read.
         same_lengths = tuple(tuple(group) for group in groups.values() if len(group) > 1)
         return cls(same_lengths, sums=tuple(sums))
+
+    def with_mask_over_cache(self, model: ir.Model) -> "Assumptions":
+        """Take the mask to span the cache and the new tokens, whatever its axis is called."""
+        if (found := mask_over_cache(model)) is None:
+            return self
+        total, *terms = (self.leaders().get(axis, axis) for axis in found)
+        others = (each for each in self.sums if each[0] != total)
+        is_new = total not in terms
+        return dataclasses.replace(self, sums=(*others, (total, tuple(terms)))) if is_new else self
 
     def leaders(self) -> Mapping[Axis, Axis]:
         """Return, for each axis in a group, the first of that group."""
@@ -62,6 +72,18 @@ class Assumptions:
             spelling[leader] = names[leader] + "'" * seen[names[leader]]
             seen[names[leader]] += 1
         return {axis: (first := leaders.get(axis, axis), spelling[first]) for axis in names}
+
+
+def mask_over_cache(model: ir.Model) -> tuple[Axis, Axis, Axis] | None:
+    """Return the axes of all keys, of the cached ones and of the new ones, in a model that is
+    assumed to be unpadded. Its lengths are read from the mask, so its cache may have more room."""
+    if not conventions.is_unpadded(model) or holders(model.graph):
+        return None
+    mask, pasts = conventions.tokens(model, conventions.MASK), conventions.pasts(model)
+    new = (conventions.tokens(model, name) for name in (conventions.IDS, conventions.POSITIONS))
+    if mask is None or not pasts or (ids := next(filter(None, new), None)) is None:
+        return None
+    return (mask.name or "", 1), (pasts[0].name or "", 2), (ids.name or "", 1)
 
 
 def dim_name(dim: int | ir.SymbolicDim) -> str | None:
@@ -82,7 +104,7 @@ def axis_names(model: ir.Model) -> dict[Axis, str]:
 
 def never_empty(model: ir.Model) -> frozenset[Axis]:
     """Return the axes that ordinary inputs do not leave empty: all but those of a cache."""
-    if any(map(subgraphs, model.graph)):
+    if holders(model.graph):
         return frozenset()
     names, inputs = axis_names(model), model.graph.inputs
     axes = [((v.name or "", at), v) for v in inputs for at in range(len(v.shape or ()))]

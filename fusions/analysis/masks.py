@@ -15,6 +15,9 @@ from fusions.analysis.facts import Facts
 from fusions.analysis.positions import RING, Reader, coordinates, lost
 from fusions.graph import FLOATS, Type, array, kind, operands
 
+MASKED = -24576.0
+"""What `--dtype` makes of a mask in fp16. Small scores vanish beside it, and the sum of two such is
+finite."""
 _MOST_TESTS = 4
 
 
@@ -68,22 +71,43 @@ _ORDERS: dict[str, Callable[[Dim, Dim], Dim]] = {
 
 def mask_of(facts: Facts, bias: ir.Value, scores: Shape) -> Mask | None:
     """Read a bias that is broadcast to [batch, heads, queries, keys]. None if it is no mask."""
-    position = coordinates(4)
+    position = _position_in(scores)
     reader = _Reader(facts)
     try:
         cases = _as_cases(reader.broadcast(bias, position, scores))
     except Unknowable:
         return None
     ahead = position[3] - position[2] - (scores[3] - scores[2])
-    ends = _band(cases, ahead, facts[bias].dtype) if len(reader.padding) < 2 else None
+    is_last = scores[2] == 1
+    ends = _band(cases, ahead, facts[bias].dtype, is_last) if len(reader.padding) < 2 else None
     if ends is None or ends[1] not in (0, math.inf) or (ends[0] > -math.inf and ends[1]):
         return None
     window = None if ends[0] == -math.inf else 1 - int(ends[0])
     return Mask(ends[1] == 0, window, next(iter(reader.padding), None))
 
 
-def _band(cases: Cases, ahead: Dim, dtype: Type | None) -> tuple[float, float] | None:
-    """Return how far a key may be ahead of its query, at the least and at the most, to be seen."""
+def on_diagonal(facts: Facts, value: ir.Value, shape: Shape) -> float | None:
+    """Return the number that a mask has wherever a query meets its own key, whatever the inputs."""
+    *outer, row, _ = _position_in(shape)
+    reader = _Reader(facts)
+    try:
+        cases = _as_cases(reader.element(value, [*outer, row, row + shape[-1] - shape[-2]]))
+    except Unknowable:
+        return None
+    return None if cases.tests or reader.padding else cases.number({})
+
+
+def _position_in(shape: Shape) -> list[Dim]:
+    return [0 if length == 1 else at for length, at in zip(shape, coordinates(len(shape)))]
+
+
+def _band(
+    cases: Cases, ahead: Dim, dtype: Type | None, is_last: bool
+) -> tuple[float, float] | None:
+    """Return how far a key may be ahead of its query, at the least and at the most, to be seen.
+
+    No key is ahead of a query that `is_last`.
+    """
     steps: dict[Dim, tuple[int, int]] = {}
     for test, sign in itertools.product(cases.tests, (1, -1)):
         if isinstance(rest := test - ahead * sign, int):
@@ -96,18 +120,22 @@ def _band(cases: Cases, ahead: Dim, dtype: Type | None) -> tuple[float, float] |
         for edge in [-sign * rest]
         for step in (-1, 0, 1)
     }
-    points = sorted(edges | {0})
+    points = sorted(point for point in edges | {0} if point <= 0 or not is_last)
     found = [
         cases.number({t: sign * p + rest >= 0 for t, (sign, rest) in steps.items()}) for p in points
     ]
     hiding = max(float(np.finfo(dtype.numpy()).min), -1e30) if dtype else 0
+    harmless = (0, MASKED) if dtype == Type.FLOAT16 else (0,)
     seen = [index for index, number in enumerate(found) if number == 0]
-    if not all(number == 0 or number <= hiding for number in found) or found[points.index(0)]:
+    if (
+        not all(number in harmless or number <= hiding for number in found)
+        or found[points.index(0)]
+    ):
         return None
     if seen != list(range(seen[0], seen[-1] + 1)):
         return None
     first = points[seen[0]] if seen[0] else -math.inf
-    return first, points[seen[-1]] if seen[-1] < len(points) - 1 else math.inf
+    return first, points[seen[-1]] if is_last or seen[-1] < len(points) - 1 else math.inf
 
 
 class _Reader(Reader[Cases]):

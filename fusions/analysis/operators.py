@@ -56,6 +56,10 @@ QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
 
 NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 
+SKIP_NORMS = tuple(f"com.microsoft.Skip{name}LayerNormalization" for name in ("", "Simplified"))
+GELUS = tuple(f"com.microsoft.{name}Gelu" for name in ("", "Bias", "Fast", "Quick"))
+MHA, GQA = (f"com.microsoft.{name}Attention" for name in ("MultiHead", "GroupQuery"))
+
 SIZED_BY_SHAPES = frozenset(
     {*RESHAPES, "Expand", "Tile", "Slice", "Split", "Pad", "Concat", "Resize", "Upsample"}
     | {"Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool"}

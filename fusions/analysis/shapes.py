@@ -385,6 +385,11 @@ def _multi_head_attention(site: Site) -> list[Shape | None]:
     return [*shapes, (batch, site.count("num_heads"), length, past + values[1])]
 
 
+def group_head_size(site: Site) -> int:
+    parts = site.count("num_heads") + (0 if site.has("key") else 2 * site.count("kv_num_heads"))
+    return dims.number(dims.divide(site.length("query", 2), parts))
+
+
 @_rule(*_fused("GroupQueryAttention"))
 def _group_query_attention(site: Site) -> Shape:
     batch, tokens, width = site.shape("query", 3)

@@ -15,6 +15,8 @@ def explain(
     runtime: flags.Runtime = None,
     all_nodes: Annotated[bool, Option("--all", help="List every node.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
+    assume: flags.Assume = None,
+    last_token: flags.LastToken = False,
     assign: flags.Assign = None,
     dim: flags.Dim = None,
     input_shape: flags.InputShape = None,
@@ -36,6 +38,8 @@ def explain(
 
     options = flags.by_name(assign, dim, input_shape) | Options(
         runtime=runtime or (),
+        assume=flags.names(assume),
+        last_token=last_token,
         kernels=kernels,
         enable_int64=enable_int64,
         adapter=adapter,

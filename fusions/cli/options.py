@@ -47,6 +47,12 @@ Capture = Annotated[bool, Option("--graph-capture", help="The runtime has enable
 DeviceOnly = Annotated[
     bool, Option("--device-only", help="Use faster kernels that the CPU lacks, too.")
 ]
+Assume = Annotated[
+    Repeated, Option(metavar="no-padding", help="Masks are all ones, and positions count on.")
+]
+LastToken = Annotated[
+    bool, Option("--last-token", help="Return the logits of the last position only.")
+]
 Assign = Annotated[Repeated, Option(metavar="GLOB=EP", help="Pin the owner of nodes, by name.")]
 Dim = Annotated[Repeated, Option(metavar="NAME=N", help="Fix a named dimension.")]
 InputShape = Annotated[Repeated, Option(metavar="NAME=N,N,..", help="Fix an input's shape.")]

@@ -91,7 +91,7 @@ def bench(
 
     By default the batch is 1, with 128 tokens, or with 1 token on top of a cache of 64.
     """
-    from fusions import files, interop
+    from fusions import conventions, files, interop
     from fusions.files.folder import counterparts
     from fusions.providers.target import Target
     from fusions.report import terminal
@@ -114,7 +114,7 @@ def bench(
                 entries = [
                     Entry(at, setup, [feeds.adapted(feed, m)]) for at, m in zip(paths, loaded)
                 ]
-                (outcomes,) = runner.race(entries, feeds.caches(model), rounds)
+                (outcomes,) = runner.race(entries, conventions.caches(model), rounds)
             timings = []
             for path, outcome in zip(paths, outcomes):
                 if isinstance(outcome, RunError):

@@ -14,17 +14,18 @@ import onnx_ir as ir
 
 from fusions import files, interop
 from fusions.analysis.facts import Facts
+from fusions.analysis.masks import MASKED
+from fusions.conventions import IDS, caches
 from fusions.errors import RunError
 from fusions.graph import FP16_MAX, Array, Type, is_used, walk
 from fusions.installed import onnxruntime
 from fusions.lossy import samples, statistics
 from fusions.lossy.matrices import Matrix
-from fusions.lossy.preparing import MASKED
 from fusions.lossy.rounding import Feedback
 from fusions.lossy.taps import Taps
 from fusions.pipeline import Progress
 from fusions.runtime.child import Child
-from fusions.runtime.feeds import caches, make_feed
+from fusions.runtime.feeds import make_feed
 from fusions.runtime.reference import Feeds
 from fusions.runtime.runner import Feed, Setup
 
@@ -138,7 +139,7 @@ class Calibration(contextlib.ExitStack):
     def _trial(self) -> list[Feed]:
         if self._writer is None:
             return self._feeds[:1]
-        return [self._writer.feed(self._feeds[0][samples.IDS][:2, :_TRIAL_TOKENS])]
+        return [self._writer.feed(self._feeds[0][IDS][:2, :_TRIAL_TOKENS])]
 
     def _real_inputs(self, thorough: bool) -> list[Feed]:
         if self._writer is None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from fusions import allowlists, finishing, weights
+from fusions.conventions import caches
 from fusions.errors import CheckError, OptionError
 from fusions.graph import FP16_MAX, Array, Type, label
 from fusions.lossy import dynamic_int8, halving, preparing, quantizing
@@ -20,7 +21,6 @@ from fusions.providers.names import short
 from fusions.report.data import Conversion, Layer
 from fusions.rewrite import Editor, Pass
 from fusions.rewrite.workspace import Workspace
-from fusions.runtime.feeds import caches
 from fusions.runtime.reference import Feeds
 from fusions.runtime.runner import Setup
 
@@ -142,7 +142,8 @@ class Converter:
     def _halve(self, seen: Calibration | None) -> None:
         self.progress("convert to fp16")
         editor, model = self._editor(_HALVING), self.workspace.model
-        for value in (each for each in model.graph.outputs if each.name in caches(model)):
+        names = caches(model)
+        for value in (each for each in model.graph.outputs if each.name in names):
             if seen and seen.peak(value) > FP16_MAX:
                 raise CheckError(f"the cache {value.name!r} leaves the range of fp16")
         unfit = {

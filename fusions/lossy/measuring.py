@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fusions import interop
+from fusions.conventions import LAST_TOKEN, caches
 from fusions.errors import CheckError, RunError
 from fusions.interop import ModelLike
 from fusions.lossy import samples
@@ -16,13 +17,15 @@ from fusions.lossy.cost import cost_of, is_measurable
 from fusions.report.data import Conversion, Cost
 from fusions.report.text import described
 from fusions.runtime.child import Child
-from fusions.runtime.feeds import adapted, caches
+from fusions.runtime.feeds import adapted
 from fusions.runtime.places import Place, has_runtime
 from fusions.runtime.reference import Feeds
 from fusions.runtime.runner import Feed, Setup
 from fusions.runtime.verify import Verifier, as_file
 
 _TEXTS = 4
+_STRIDE = 8
+"""A model that scores only its last token is measured on beginnings of each text, so far apart."""
 _NAMED = 3
 
 
@@ -33,9 +36,9 @@ def unseen_text(original: ModelLike, result: ir.Model) -> list[Feed] | None:
         return None
     with tempfile.TemporaryDirectory() as folder, Child() as child:
         path = as_file(original, Path(folder, "original.onnx"))
-        return [
-            writer.feed(row[None]) for row in child(samples.write, path, Setup(), writer, _TEXTS, 1)
-        ]
+        texts = child(samples.write, path, Setup(), writer, _TEXTS, 1)
+    step = _STRIDE if LAST_TOKEN in result.metadata_props else samples.TOKENS
+    return [writer.feed(row[None, :end]) for row in texts for end in range(len(row), 0, -step)]
 
 
 def measure(original: ModelLike, result: ir.Model, place: Place, feeds: Feeds | None) -> list[Cost]:

@@ -4,13 +4,11 @@ import numpy as np
 import onnx_ir as ir
 
 from fusions import weights
+from fusions.analysis.masks import MASKED
 from fusions.analysis.operators import SELECTIONS, VIEWS
 from fusions.analysis.views import view_chain
 from fusions.graph import MICROSOFT, Type, array, attribute, constant, kind, operands, producer
 from fusions.rewrite import Editor, Match, Replacement
-
-MASKED = -24576.0
-"""What a mask is in fp16. Small scores vanish beside it, and the sum of two such is finite."""
 
 _BIASED = {f"{MICROSOFT}.{name}Attention" for name in ("", "MultiHead", "GroupQuery")}
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from fusions.conventions import IDS, LOGITS, MASK, POSITIONS, caches
 from fusions.graph import Array, attribute
 from fusions.lossy import statistics
-from fusions.runtime.feeds import UNUSUAL, USUAL, Sizes, caches, make_feed
+from fusions.runtime.feeds import UNUSUAL, USUAL, Sizes, make_feed
 from fusions.runtime.runner import Feed, Setup
 
-IDS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
 TOKENS = 128
 
 _STARTS = 4096

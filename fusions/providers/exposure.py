@@ -53,7 +53,8 @@ class Exposure:
         if not found:
             return found
         stopped = _stopped(found)
-        return [each for each in found if self._counts(each, stopped)]
+        counted = (each for each in found if self._counts(each, stopped))
+        return [each for each in counted if not self._is_preempted(each, found)]
 
     def anywhere(self, node: ir.Node, graph: ir.Graph | None = None) -> list[Finding]:
         """Also return the errors with which a node stops on bystanders."""
@@ -87,6 +88,20 @@ class Exposure:
         if self.stops(finding.profile):
             return False
         return provider not in stopped if hazard.silent else self._is_portable and not hazard.costly
+
+    def _is_preempted(self, finding: Finding, found: list[Finding]) -> bool:
+        """Wrong values on old bystanders do not count if the same node is sure to stop them all."""
+        release = finding.profile.release
+        if release is None or not finding.hazard.silent or finding.profile in self._target.required:
+            return False
+        return any(
+            each.answer is Answer.YES
+            and each.hazard.costly
+            and not (each.hazard.silent or each.hazard.releases.first)
+            and each.profile.provider == finding.profile.provider
+            and each.hazard.releases.covers(release)
+            for each in found
+        )
 
     @property
     def _is_portable(self) -> bool:
@@ -130,9 +145,13 @@ class Exposure:
                 profile.provider,
                 self._target.provider,
             )
-            if wanted and support.miss(profile, node) is None:
+            if wanted and support.miss(profile, node) is None and self._loads(profile, node):
                 return profile
         return None
+
+    def _loads(self, profile: Profile, node: ir.Node) -> bool:
+        is_bystander = profile not in self._target.required
+        return not (is_bystander and self._placement.support.unreadable(profile, node))
 
 
 def _stopped(findings: list[Finding]) -> set[str]:

@@ -23,6 +23,9 @@ class Costs:
     long_attention: int | None = None
     """The number of scores for each head from which attention that is kept off its fastest
     kernel is slower than separate operators."""
+    branching: int | None = None
+    """The number of attentions from which a second form for one token gains more than its If
+    costs."""
 
 
 def _no_veto(node: ir.Node) -> str | None:

@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
+from collections import Counter
 from typing import Any
 
 from fusions.errors import ModelError
+from fusions.graph import FORMS
 
 FORMAT = "fusions.report"
 VERSION = 3
@@ -79,16 +81,21 @@ class Survey:
 
     @property
     def readbacks(self) -> int:
-        return sum(copy.direction == "readback" for copy in self.copies)
+        return self._in_a_run("readback")
 
     @property
     def uploads(self) -> int:
-        return sum(copy.direction == "upload" for copy in self.copies)
+        return self._in_a_run("upload")
 
     @property
     def inputs(self) -> int:
         """Inputs that go straight to the device: copies, unless the caller keeps them there."""
-        return sum(copy.direction == "input" for copy in self.copies)
+        return self._in_a_run("input")
+
+    def _in_a_run(self, direction: str) -> int:
+        """Of a decoder's two forms only one runs."""
+        counts = Counter(copy.graph for copy in self.copies if copy.direction == direction)
+        return counts.total() - min(counts[name] for name in FORMS)
 
 
 @dataclasses.dataclass(frozen=True)

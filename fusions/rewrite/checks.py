@@ -11,11 +11,11 @@ import onnx_ir as ir
 
 from fusions.analysis import dims
 from fusions.analysis.dims import Dim, Unknowable
+from fusions.analysis.operators import MHA
 from fusions.errors import CheckError
 from fusions.graph import (
     CHECK,
     FLOATS,
-    MICROSOFT,
     Type,
     is_check,
     is_used,
@@ -37,13 +37,13 @@ MODERATE = 2**30
 
 _ON_GPUS = "on a GPU "
 """Begins the checks that spare the CPU: those for empty tensors, and all in a result for it."""
-_MHA, _SCORES_SLOT = f"{MICROSOFT}.MultiHeadAttention", 3
+_SCORES_SLOT = 3
 
 
 def add(workspace: Workspace) -> None:
     """Check all that the journal's rewrites rest on."""
     journal, had = workspace.journal, set(described(workspace.model))
-    for graph in workspace.graphs() if workspace.kinds[_MHA] else ():
+    for graph in workspace.graphs() if workspace.kinds[MHA] else ():
         _release_scores(workspace, graph)
     for root, bound in _bounds(workspace):
         if bound.violation not in had:
@@ -99,7 +99,7 @@ def _release_scores(workspace: Workspace, graph: ir.Graph) -> None:
 
     One always gets a reader, since hazards count on the error that this causes in some releases.
     """
-    every = [result(node, _SCORES_SLOT) for node in graph if kind(node) == _MHA]
+    every = [result(node, _SCORES_SLOT) for node in graph if kind(node) == MHA]
     for index, scores in enumerate(filter(None, every)):
         if is_used(scores):
             continue
@@ -195,7 +195,8 @@ def _stop_gpus_unless_zero(m: Match, number: ir.Value) -> ir.Value:
 
 def _check_moderate(workspace: Workspace, value: ir.Value) -> None:
     """A table of two elements takes the indices from -2 to 1."""
-    m = builder(workspace, workspace.model.graph[-1])
+    assert value.graph is not None
+    m = builder(workspace, value.graph[-1])
     stop = m.op.Gather(np.zeros(2, np.int64), m.op.Div(value, MODERATE // 2))
     violation = (
         f"{value.name} holds a number beyond {MODERATE:,}; --skip UploadGathering lifts that"

@@ -11,6 +11,7 @@ from fusions.graph import drop_unread_initializers, is_check, kind, label
 from fusions.providers.exposure import Finding
 from fusions.providers.placement import Placement
 from fusions.providers.target import Target
+from fusions.rewrite import branching
 from fusions.rewrite.driver import attempt
 from fusions.rewrite.journal import Reason, Step
 from fusions.rewrite.match import Match
@@ -137,6 +138,14 @@ class Editor:
         if edit(workspace.model):
             workspace.journal.follow(successors or {})
             self._restructured()
+
+    def branch(self, condition: branching.Condition, stand_ins: branching.StandIns) -> None:
+        """Give the model a second form for inputs that meet a condition."""
+        workspace = self._current
+        workspace.journal.check_limit()
+        workspace.sweep_up()
+        branching.branch(workspace, condition, stand_ins)
+        self._restructured()
 
     def change_opset(
         self, opset: int, restate: Callable[[ir.Node], Callable[[], None]], mend: Action

@@ -5,16 +5,18 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from fusions.analysis.assumptions import Axis, axis_names
+from fusions import conventions
+from fusions.analysis.assumptions import Axis, axis_names, mask_over_cache
+from fusions.analysis.operators import GQA
 from fusions.analysis.sizes import LONGEST
-from fusions.graph import operand, subgraphs, uses, walk
+from fusions.graph import holders, is_check, kind, operand, subgraphs, uses, walk
 from fusions.rewrite.lengths import host_type, shape_of
 from fusions.rewrite.match import Match
-from fusions.rewrite.stops import builder, finish, stop_unless_zero
+from fusions.rewrite.stops import builder, finish, stop_unless_equal, stop_unless_zero
 from fusions.rewrite.workspace import Workspace
 
 BY_NAME = "differ in length; --ignore-dim-names lifts that"
-_CACHE_SLOTS, _BIAS_SLOT, _STATE_SLOTS = (6, 7), 5, (5, 6)
+_CACHE_SLOTS, _BIAS_SLOT, _GROUP_VALUES_SLOT, _STATE_SLOTS = (6, 7), 5, 4, (5, 6)
 
 
 def add(workspace: Workspace, had: set[str]) -> None:
@@ -30,10 +32,10 @@ def inputs_read(model: ir.Model) -> dict[ir.Graph, set[ir.Value]]:
 
     Callers feed dummies to the others.
     """
-    holders = [node for node in model.graph if subgraphs(node)]
-    is_merged = len(holders) == 1 and holders[0].op_type == "If"
+    outer = holders(model.graph)
+    is_merged = len(outer) == 1 and outer[0].op_type == "If"
     found = {}
-    for graph in subgraphs(holders[0]) if is_merged else [model.graph]:
+    for graph in subgraphs(outer[0]) if is_merged else [model.graph]:
         nodes = {*model.graph, *walk(graph)}
         found[graph] = {v for v in model.graph.inputs if any(n in nodes for n, _ in uses(v))}
     return found
@@ -51,8 +53,9 @@ def _scopes(workspace: Workspace) -> Iterator[tuple[ir.Graph, list[ir.Value]]]:
 
 
 def _is_vouched_for(value: ir.Value, nodes: set[ir.Node]) -> bool:
-    """MultiHeadAttention stops by itself unless its past fits its query and its bias. A recurrent
-    operator is defined only for states that fit its input."""
+    """MultiHeadAttention stops by itself unless its past fits its query and its bias, and
+    GroupQueryAttention unless its past values fit its past keys. A recurrent operator is defined
+    only for states that fit its input."""
     readers = [(node, index) for node, index in uses(value) if node in nodes]
     return bool(readers) and all(
         (
@@ -60,6 +63,7 @@ def _is_vouched_for(value: ir.Value, nodes: set[ir.Node]) -> bool:
             and index in _CACHE_SLOTS
             and operand(node, _BIAS_SLOT)
         )
+        or (kind(node) == GQA and index == _GROUP_VALUES_SLOT)
         or (node.op_type in ("LSTM", "GRU") and index in _STATE_SLOTS)
         for node, index in readers
     )
@@ -87,15 +91,29 @@ def _check_same_lengths(
 
 
 def _check_sums(workspace: Workspace, had: set[str]) -> None:
-    spelling = axis_names(workspace.model)
+    spelling, is_in_place = axis_names(workspace.model), takes_cache_in_place(workspace.model)
     for axis, terms in workspace.facts.assumptions.sums:
-        violation = f"the axis {spelling[axis]} and the sum that it names {BY_NAME}"
+        name = spelling.get(axis) or f"{axis[1]} of {axis[0]}"
+        violation = f"the axis {name} and the sum that it names {BY_NAME}"
+        has_room = is_in_place and axis[0] == conventions.MASK
+        violation = (
+            "the mask is longer than the cache and the new tokens" if has_room else violation
+        )
         if violation not in had:
             m = builder(workspace, workspace.model.graph[-1])
             total, *parts = _lengths(m, [axis], *([term] for term in terms))
             added = functools.reduce(m.op.Add, parts)
-            both_ways = m.op.Concat(m.op.Sub(total, added), m.op.Sub(added, total), axis=0)
-            finish(workspace, m, stop_unless_zero(m, both_ways), violation)
+            if has_room:
+                stop = stop_unless_zero(m, m.op.Div(total, m.op.Add(added, 1)))
+            else:
+                stop = stop_unless_equal(m, total, added)
+            finish(workspace, m, stop, violation)
+
+
+def takes_cache_in_place(model: ir.Model) -> bool:
+    """Return whether one buffer with room to spare can serve as both past and present."""
+    readers = (node for past in conventions.pasts(model) for node, _ in uses(past))
+    return bool(mask_over_cache(model)) and all(is_check(n) or kind(n) == GQA for n in readers)
 
 
 def _check_narrowed(workspace: Workspace, had: set[str]) -> None:

@@ -62,6 +62,13 @@ class Journal:
         self.moderate = {successors.get(value, value): None for value in self.moderate}
         self.excused = {successors.get(node, node): kinds for node, kinds in self.excused.items()}
 
+    def copy(self, twins: Mapping[ir.Node, ir.Node]) -> None:
+        """What holds for a node holds for its copy."""
+        self.unproven |= {new for old, new in twins.items() if old in self.unproven}
+        self.excused |= {
+            new: self.excused[old] for old, new in twins.items() if old in self.excused
+        }
+
     def forget_refusals(self, names: Collection[str]) -> None:
         """These passes are about to look again."""
         kept = (

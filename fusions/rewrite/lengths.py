@@ -96,6 +96,8 @@ class _Arithmetic:
         m = self.m
         if m.witness(dims.of(atom)):
             return self.one(dims.of(atom), shape)
+        if (rest := m.rest_of_sum(atom)) is not None:
+            return m.op.Sub(self.one(rest + dims.of(atom), shape), self.one(rest, shape))
         name = {"min": "Min", "max": "Max", "floordiv": "Div"}.get(atom.op)
         signed = name != "Div" and self.dtype == Type.INT64
         exact = signed or all(m.sizes.at_most(0, arg) for arg in atom.args)

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from fusions.analysis.dims import Dim, Shape, Unknowable
+from fusions.analysis.dims import Atom, Dim, Shape, Unknowable
 from fusions.analysis.fact import Fact, Site
 from fusions.analysis.facts import Facts
 from fusions.analysis.ranges import Range, Ranges
@@ -150,6 +150,9 @@ class Match(Builder):
         if witnesses.inputs_give(self.graph, dim):
             return None
         return witnesses.find(self.graph, dim, self.is_ready)
+
+    def rest_of_sum(self, atom: Atom) -> Dim | None:
+        return self._workspace.witnesses.rest_of_sum(self.graph, atom)
 
     def _protected(self, value: ir.Value) -> ir.Value:
         """Return the copy through which an earlier run had the device read an input, if any."""

@@ -27,6 +27,7 @@ class Stage(enum.IntEnum):
     PLACE = enum.auto()
     FUSE = enum.auto()
     CHOOSE = enum.auto()
+    BRANCH = enum.auto()
     MERGE = enum.auto()
     PACK = enum.auto()
     REPAIR = enum.auto()

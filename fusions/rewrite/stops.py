@@ -35,3 +35,7 @@ def stop_unless_zero(m: Match, numbers: ir.Value) -> ir.Value:
     """An index over 0 is out of range for a table of one element. Gather reports that as an error,
     where other operators throw, which loses the name in browsers and leaves the session locked."""
     return m.op.Gather(np.zeros(1, host_type(m).numpy()), m.cast(numbers, Type.INT64))
+
+
+def stop_unless_equal(m: Match, a: ir.Value, b: ir.Value) -> ir.Value:
+    return stop_unless_zero(m, m.op.Concat(m.op.Sub(a, b), m.op.Sub(b, a), axis=0))

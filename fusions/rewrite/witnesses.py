@@ -2,14 +2,16 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable
-from itertools import islice
+from itertools import islice, product
 
 import onnx_ir as ir
 
+from fusions import conventions
 from fusions.analysis import dims
-from fusions.analysis.dims import Dim
+from fusions.analysis.assumptions import mask_over_cache
+from fusions.analysis.dims import Atom, Dim
 from fusions.analysis.facts import Facts
-from fusions.graph import FLOATS
+from fusions.graph import FLOATS, graphs
 
 Witness = tuple[ir.Value, int]
 """A tensor, and the axis of it that has some length."""
@@ -27,6 +29,12 @@ class Witnesses:
     def __init__(self, facts: Facts, is_alive: Callable[[ir.Node], bool]) -> None:
         self._facts, self._is_alive = facts, is_alive
         self._found: dict[tuple[ir.Graph | None, Dim, int], deque[Witness]] = defaultdict(deque)
+        self._shunned: list[ir.Value] = []
+        if (axes := mask_over_cache(facts.model)) is not None:
+            self._shunned = conventions.pasts(facts.model)
+            counted = [v for v in facts.model.graph.inputs if v.name in dict(axes)]
+            for graph, value in product(graphs(facts.model.graph), counted):
+                self._add(graph, value)
 
     def add(self, node: ir.Node) -> None:
         graph = node.graph
@@ -46,9 +54,17 @@ class Witnesses:
         return all(
             self.inputs_give(graph, atom.args[0])
             if atom.op == "floordiv" and min(dims.terms(dim).values()) > 0
-            else self.among_inputs(graph, dims.of(atom))
+            else self.among_inputs(graph, dims.of(atom)) or self.rest_of_sum(graph, atom)
             for atom in dims.atoms(dim)
         )
+
+    def rest_of_sum(self, graph: ir.Graph | None, atom: Atom) -> Dim | None:
+        """Return what to add to the length of a cache that is not asked, to get an input's."""
+        lengths = (
+            (n for fact in self._facts.inputs for n in fact.shape or ()) if self._shunned else ()
+        )
+        rests = (n - dims.of(atom) for n in lengths if self.among_inputs(graph, n))
+        return next((rest for rest in rests if self.among_inputs(graph, rest)), None)
 
     def find(
         self, graph: ir.Graph, dim: Dim, is_ready: Callable[[ir.Value], bool]
@@ -68,6 +84,8 @@ class Witnesses:
         return alive and (self._facts[value].shape or ())[axis : axis + 1] == (dim,)
 
     def _add(self, graph: ir.Graph | None, value: ir.Value) -> None:
+        if value in self._shunned:
+            return
         fact = self._facts[value]
         kind = _INPUT if value.producer() is None else _FLOAT if fact.dtype in FLOATS else _OTHER
         for axis, dim in enumerate(fact.shape or ()):

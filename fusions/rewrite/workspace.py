@@ -102,7 +102,9 @@ class Workspace:
             return Facts(self.model)
         assumed = Assumptions.by_name(self.model) if self.liberties.dim_names else Assumptions()
         assumed = dataclasses.replace(
-            assumed, longest_axis=longest, narrowable=never_empty(self.model)
+            assumed.with_mask_over_cache(self.model),
+            longest_axis=longest,
+            narrowable=never_empty(self.model),
         )
         facts = Facts(self.model, assumed)
         if (needed := of_axes_that_meet(facts)).leaders() != assumed.leaders():

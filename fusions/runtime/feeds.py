@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from fusions.analysis.assumptions import dim_name
 from fusions.analysis.operators import LOOKUPS, VIEWS
+from fusions.conventions import caches, is_unpadded
 from fusions.errors import ModelError, RunError
 from fusions.fixed_sizes import length_of
 from fusions.graph import Array, Type, Use, attribute, constant, kind, uses
@@ -37,16 +38,6 @@ UNUSUAL = (Sizes(1, 8, 8, 224), Sizes(2, 4000, 0, 256), Sizes(2, 2, 2, 2), Sizes
 """Tried if the model takes none of the usual ones."""
 
 
-def caches(model: ir.Model) -> list[str]:
-    """Name the key and value caches, which an application would keep on the device."""
-    interface = (*model.graph.inputs, *model.graph.outputs)
-    return [
-        value.name
-        for value in interface
-        if value.name and value.name.startswith(("past", "present")) and len(value.shape or ()) == 4
-    ]
-
-
 def timed_sizes(model: ir.Model, named: Mapping[str, int]) -> Sizes:
     decodes = not {value.name for value in model.graph.inputs}.isdisjoint(caches(model))
     return Sizes(tokens=1 if decodes else 128, past=64, padded=False, named=named)
@@ -69,6 +60,9 @@ def read_feed(path: Path) -> Feed:
 def make_feed(model: ir.Model, sizes: Sizes, seed: int = 0) -> Feed:
     rng = np.random.default_rng(seed)
     inputs = [value for value in model.graph.inputs if not value.is_initializer()]
+    if is_unpadded(model):  # Its attention takes no batch of several new tokens on a cache.
+        batch = 1 if sizes.past and sizes.tokens > 1 and caches(model) else sizes.batch
+        sizes = dataclasses.replace(sizes, padded=False, batch=batch)
     lengths = _lengths(inputs, sizes)
     return {value.name or "": _content(value, value.type, lengths, sizes, rng) for value in inputs}
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from fusions import files, interop
+from fusions import conventions, files, interop
 from fusions.errors import RunError
 from fusions.files.folder import counterparts
 from fusions.files.text import text_format_of
@@ -121,7 +121,8 @@ class Verifier(contextlib.ExitStack):
             self._lenient = dataclasses.replace(self._setup, cpu_fallback=True, graph_capture=False)
             self._original = as_file(original, self._folder / "original.onnx")
             model = files.load(self._original)
-            _narrow_inputs(model, interop.to_ir(like))
+            _narrow_inputs(model, other := interop.to_ir(like))
+            self._is_last_token = conventions.LAST_TOKEN in other.metadata_props
             self._precisions, self._tolerance = precisions(model), tolerance
             cpu = stack.enter_context(local()) if has_runtime() else self._runner
             unfused = [
@@ -129,6 +130,7 @@ class Verifier(contextlib.ExitStack):
                 Place(self._runner, Setup(self._setup.provider, False)),
             ]
             self.reference = Reference(self._original, model, feeds, unfused)
+            self.reference.outputs = list(map(self._as_promised, self.reference.outputs))
             self.push(stack.pop_all())
 
     def compare(self, other: ModelLike, *, unfinished: bool = False) -> Verdict:
@@ -199,7 +201,14 @@ class Verifier(contextlib.ExitStack):
     @functools.cached_property
     def _own(self) -> list[Outcome]:
         """What the original gives when it is run as the other model is."""
-        return self._runner.outcomes(self._original, self._lenient, self.reference.feeds)
+        runs = self._runner.outcomes(self._original, self._lenient, self.reference.feeds)
+        return [each if isinstance(each, RunError) else self._as_promised(each) for each in runs]
+
+    def _as_promised(self, outputs: Feed) -> Feed:
+        """Keep what the other model says that it returns."""
+        if not self._is_last_token or conventions.LOGITS not in outputs:
+            return outputs
+        return {**outputs, conventions.LOGITS: outputs[conventions.LOGITS][:, -1:]}
 
     def _fault_of(self, index: int) -> str | None:
         """Say how the original goes wrong on the provider, beyond what its rounding explains."""
@@ -242,7 +251,14 @@ def as_file(model: ModelLike, spare: Path) -> Path:
 
 
 def _narrow_inputs(model: ir.Model, other: ir.Model) -> None:
-    """Take over the sizes that the other model has fixed."""
+    """Take over the sizes that the other model has fixed, and what it assumes."""
+    if conventions.CAPACITY in other.metadata_props:
+        raise RunError(
+            "nothing was verified: a captured decoder takes its cache in place, which the original "
+            "cannot; verify a result that was made without --graph-capture"
+        )
+    if conventions.is_unpadded(other):
+        model.metadata_props[conventions.ASSUMES] = conventions.NO_PADDING
     shapes = {value.name: value.shape for value in other.graph.inputs}
     for value in model.graph.inputs:
         fixed = shapes.get(value.name)

@@ -5,6 +5,7 @@ import dataclasses
 import onnx_ir as ir
 
 from fusions.analysis import dims
+from fusions.analysis.dims import Shape
 from fusions.analysis.masks import mask_of
 from fusions.analysis.operators import RESHAPES
 from fusions.analysis.views import layout_of, view_chain
@@ -12,6 +13,7 @@ from fusions.graph import MICROSOFT, attribute, operands, producer, sole_reader
 from fusions.passes.attention.heads import split_heads
 from fusions.passes.attention.operator import Attention, Rotary
 from fusions.passes.attention.padded_heads import narrower_keys
+from fusions.passes.attention.scores import Step, steps_into
 from fusions.rewrite import Match, Replacement
 from fusions.rewrite.reshaping import reshape
 
@@ -85,21 +87,39 @@ def _appended(present: ir.Value) -> list[ir.Value] | None:
 def _rotary(m: Match, attention: Attention) -> Attention | None:
     """Queries and new keys that are turned by the same tables."""
     turned, views = view_chain(attention.key)
-    query, key = producer(attention.query, _ROTARY), producer(turned, _ROTARY)
-    if attention.rotary is not None or query is None or key is None or not views:
+    scaling = next((s for s in steps_into(attention.query, "Mul") if (s.factor or 2) < 1), None)
+    query = producer(scaling.source if scaling else attention.query, _ROTARY)
+    key = producer(turned, _ROTARY)
+    if attention.rotary is not None or query is None or key is None:
         return None
     if not all(sole_reader(each.outputs[0]) for each in (query, key, *views)):
         return None
     rotary, groups = Rotary.of(m.site(query)), attention.groups(m)
-    if rotary != Rotary.of(m.site(key)) or len(m.shape(turned)) != 3:
+    if rotary != Rotary.of(m.site(key)):
         return None
     if (attribute(query, "num_heads"), attribute(key, "num_heads")) != (attention.heads, groups):
         return None
-    split = split_heads(m, operands(key)[0], groups)
-    same_order = layout_of(views, m.facts) == layout_of(view_chain(split)[1], m.facts)
-    if m.shape(split) != m.shape(attention.key) or not same_order:
+    if (split := _as_keys(m, operands(key)[0], views, m.shape(attention.key))) is None:
         return None
-    return dataclasses.replace(attention, query=operands(query)[0], key=split, rotary=rotary)
+    plain = _scaled(m, operands(query)[0], scaling) if scaling else operands(query)[0]
+    return dataclasses.replace(attention, query=plain, key=split, rotary=rotary)
+
+
+def _as_keys(m: Match, source: ir.Value, views: list[ir.Node], shape: Shape) -> ir.Value | None:
+    """Return what a RotaryEmbedding reads with its heads split, if the views do just that."""
+    if m.shape(source) == shape and not views:
+        return source
+    if len(m.shape(source)) != 3 or not views:
+        return None
+    split = split_heads(m, source, dims.number(shape[1]))
+    same_order = layout_of(views, m.facts) == layout_of(view_chain(split)[1], m.facts)
+    return split if m.shape(split) == shape and same_order else None
+
+
+def _scaled(m: Match, value: ir.Value, scaling: Step) -> ir.Value:
+    """Scale right behind the projection or the norm, whose weights can take the factor."""
+    source = view_chain(value, RESHAPES)[0]
+    return reshape(m, m.op.Mul(source, reshape(m, scaling.other, ())), m.shape(value))
 
 
 def _mask(m: Match, attention: Attention) -> Attention | None:

@@ -28,10 +28,19 @@ def packed(m: Match) -> Replacement:
         projected = m.op.Add(projected, bias)
     query, *pair = m.emit("Split", projected, outputs=3, axis=2, split=widths)
     key, value = (split_heads(m, each, node.count("num_heads")) for each in pair)
-    return _restated(m, node, (query, key, value), node.operand("mask_index"), None)
+    return _replacement(m, _read(m, node, (query, key, value), node.operand("mask_index"), None))
 
 
 def multi_head(m: Match) -> Replacement:
+    return _replacement(m, of_multi_head(m))
+
+
+def _replacement(m: Match, attention: Attention) -> Replacement:
+    attended, *presents = attention.build(m)
+    return dict(zip(m.root.outputs, (attended, *(presents or (attention.key, attention.value)))))
+
+
+def of_multi_head(m: Match) -> Attention:
     node = m.site()
     past_key, past_value = node.operand("past_key"), node.operand("past_value")
     past = (past_key, past_value) if past_key and past_value else None
@@ -48,7 +57,7 @@ def multi_head(m: Match) -> Replacement:
     key, value = (v if len(m.shape(v)) == 4 else split_heads(m, v, heads) for v in given[1:])
     if len(m.shape(given[1])) == 4 or not node.result("present_value"):
         past = None  # The CPU's kernel ignores it then.
-    return _restated(m, node, (given[0], key, value), node.operand("key_padding_mask"), past)
+    return _read(m, node, (given[0], key, value), node.operand("key_padding_mask"), past)
 
 
 def _biased(m: Match, given: list[ir.Value], bias: ir.Value) -> list[ir.Value]:
@@ -63,13 +72,13 @@ def _biased(m: Match, given: list[ir.Value], bias: ir.Value) -> list[ir.Value]:
     ]
 
 
-def _restated(
+def _read(
     m: Match,
     node: Site,
     operands: Sequence[ir.Value],
     mask: ir.Value | None,
     past: tuple[ir.Value, ir.Value] | None,
-) -> Replacement:
+) -> Attention:
     query, key, value = operands
     batch, _, new, width = m.shape(key, rank=4)
     queries, before = m.shape(query, rank=3)[1], m.shape(past[0], rank=4)[2] if past else 0
@@ -87,9 +96,7 @@ def _restated(
     for term in filter(None, terms):
         bias = term if bias is None else m.op.Add(bias, term)
     scale = node.attribute("scale") or dims.number(width) ** -0.5
-    heads = node.count("num_heads")
-    attended, *presents = Attention(query, key, value, heads, scale, bias, past=past).build(m)
-    return dict(zip(m.root.outputs, (attended, *(presents or (key, value)))))
+    return Attention(query, key, value, node.count("num_heads"), scale, bias, past=past)
 
 
 def _visible(m: Match, mask: ir.Value, batch: Dim, keys: Dim) -> ir.Value:

@@ -2,18 +2,20 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 
 from fusions.analysis import dims
 from fusions.analysis.views import count_transposes, view_chain
+from fusions.conventions import is_unpadded
 from fusions.graph import MICROSOFT, Type, result, sole_reader
 from fusions.passes.attention.heads import join_heads, repeat_heads, split_heads
 from fusions.passes.attention.operator import Attention
 from fusions.passes.repair.mending import mended
 from fusions.providers.hazard import Way
 from fusions.rewrite import Choice, Match, Refusal
-from fusions.rewrite.lengths import size
+from fusions.rewrite.lengths import size, sizes
 from fusions.rewrite.reshaping import expand, reshape, swap_last_two, transpose
 
 Outputs = Sequence[ir.Value]
@@ -22,11 +24,15 @@ Outputs = Sequence[ir.Value]
 
 def fused(m: Match, attention: Attention) -> Outputs:
     """Build the fastest fused form that is right on the target, or raise `Refusal`."""
-    refusals = []
-    for form in (_group_query, _multi_head, _multi_head_after_concat):
+    refusals, without = [], [Way.FORMULA, Way.SEPARATE_ROTARY]
+    if is_unpadded(m.facts.model):  # Only GroupQueryAttention can take its cache in place.
+        m.excuses.add("continued-batch")
+    else:
+        without.append(Way.IDLE_SINK)
+    for form in (_turning_group_query, _group_query, _multi_head, _multi_head_after_concat):
         try:
             if (outputs := form(m, attention)) is not None:
-                return mended(m, outputs, _is_worth_it, without=(Way.IDLE_SINK, Way.FORMULA))
+                return mended(m, outputs, _is_worth_it, without)
         except Refusal as refusal:
             refusals.append(refusal)
     raise refusals[-1]
@@ -58,15 +64,42 @@ def _is_worth_it(m: Match, node: ir.Node) -> None:
         )
 
 
-def _group_query(m: Match, attention: Attention) -> Outputs | None:
+def _turning_group_query(m: Match, attention: Attention) -> Outputs | None:
+    """The kernel looks each token up in its tables by its place among the keys, and reads no other
+    row. So the model's own rows need only be put there."""
+    if (rotary := attention.rotary) is None or not _suits_group_query(m, attention):
+        return None
+    queries, keys, (rows, half) = (
+        m.shape(attention.query)[1],
+        attention.keys(m),
+        m.shape(rotary.cos),
+    )
+    if rows != queries or (rows != 1 and m.fact(rotary.rows).items != (0,)):
+        return None
+    cos, sin = (
+        expand(m, table, (keys, half))
+        if rows == 1
+        else m.vouch(m.op.Pad(table, sizes(m, (keys - rows, 0, 0, 0))), (keys, half))
+        for table in (rotary.cos, rotary.sin)
+    )
+    inside = {"cos_cache": cos, "sin_cache": sin, "rotary_interleaved": rotary.interleaved}
+    return _group_query(m, dataclasses.replace(attention, rotary=None), do_rotary=1, **inside)
+
+
+def _suits_group_query(m: Match, attention: Attention) -> bool:
+    mask, queries = attention.mask, m.shape(attention.query)[1]
+    if attention.past is None or m.shape(attention.key)[2] != queries:
+        return False
+    if attention.bias is None:
+        return queries == 1
+    return mask is not None and mask.causal and mask.padding is None
+
+
+def _group_query(m: Match, attention: Attention, **settings: Any) -> Outputs | None:
     """The kernel knows causal masks and windows by itself, and repeats no head."""
-    mask, groups = attention.mask, attention.groups(m)
-    batch, queries, _ = m.shape(attention.query)
-    if mask is None or not mask.causal or mask.padding is not None or attention.past is None:
+    if not _suits_group_query(m, attention):
         return None
-    if m.shape(attention.key)[2] != queries:
-        return None
-    attention = _after_rotary(m, attention)
+    attention, batch = _after_rotary(m, attention), m.shape(attention.query)[0]
     keys = attention.keys(m)
     last = m.vouch(m.op.Range(*(size(m, n, Type.INT32) for n in (keys - 1, keys)), 1), (1,))
     return m.emit(
@@ -79,9 +112,10 @@ def _group_query(m: Match, attention: Attention) -> Outputs | None:
         domain=MICROSOFT,
         outputs=3,
         num_heads=attention.heads,
-        kv_num_heads=groups,
+        kv_num_heads=attention.groups(m),
         scale=attention.scale,
-        local_window_size=mask.window,
+        local_window_size=attention.mask and attention.mask.window,
+        **settings,
     )
 
 
@@ -100,6 +134,8 @@ def _multi_head(m: Match, attention: Attention) -> Outputs:
         return transpose(m, split, (0, 1, 3, 2, 4))
 
     query, key, value, bias = attention.query, attention.key, attention.value, attention.bias
+    if (mask := attention.mask) and not (mask.window or mask.padding):
+        bias = bias if mask.causal and queries != 1 else None
     if each > 1:
         query = regrouped(query, groups, each, key_size)
         query = reshape(m, query, (batch, queries * each, groups * key_size))

@@ -3,6 +3,7 @@ import math
 import onnx_ir as ir
 
 from fusions.analysis import dims
+from fusions.analysis.masks import on_diagonal
 from fusions.analysis.operators import ELEMENTWISE, RESHAPES, SELECTIONS
 from fusions.analysis.ranges import Range
 from fusions.analysis.views import view_chain
@@ -15,10 +16,11 @@ from fusions.passes.attention.softmax import (
     without_dead_rows,
 )
 from fusions.passes.repair.mending import mended
-from fusions.rewrite import Match, Replacement, lowering, op, var
-from fusions.rewrite.reshaping import with_rank
+from fusions.rewrite import Match, Replacement, any_op, lowering, op, var
+from fusions.rewrite.reshaping import expand, with_rank
 
 scores = var()
+flags = any_op("Cast", "Where")
 softmax = op.Softmax(scores, ...)
 weights = softmax | op.Cast(softmax, ...)
 
@@ -59,6 +61,20 @@ def nan_guard_removal(m: Match) -> Replacement:
     )
     (alive,) = mended(m, [m.cast(alive, m.dtype(m.output))])
     return m.op.Mul(m.cast(safe, m.dtype(m.output)), alive)
+
+
+@nan_guard_removal.rule(op.ReduceMax(flags, ...) | op.ReduceMin(flags, ...))
+def _without_padding(m: Match) -> Replacement:
+    """No row is fully masked if each query sees its own key."""
+    shape = m.fact(m[flags]).shape
+    if not shape or len(shape) < 2 or (ends := m.ranges()(m[flags])) is None:
+        return None
+    decisive = float(ends[kind(m.root) == "ReduceMax"])
+    if m.shape(m.output) != (*shape[:-1], 1) or not m.sizes.at_most(shape[-2], shape[-1]):
+        return None
+    if on_diagonal(m.facts, m[flags], shape) != decisive:
+        return None
+    return expand(m, m.constant(decisive, m.dtype(m.output)), m.shape(m.output))
 
 
 def _is_finite_and_huge(m: Match, mask: Step) -> bool:

@@ -16,6 +16,8 @@ def attention_bias_fusion(m: Match) -> Replacement:
     node = m.site()
     if node.has("bias") or not node.has("value") or not node.result("qk"):
         return None
+    if node.has("past_key") and node.length("key", 1) == 1:
+        return None  # `OneTokenAttention` may yet give it a kernel that copies nothing.
     given = [node.value(name) for name in ("query", "key", "value")]
     found = {value: _unbiased(m, value) for value in given if len(m.shape(value)) == 3}
     width = node.length("query", 2)

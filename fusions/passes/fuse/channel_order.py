@@ -7,7 +7,7 @@ import onnx_ir as ir
 from fusions.analysis import dims
 from fusions.analysis.operators import NORMS, RESHAPES
 from fusions.analysis.views import part_of, permutation, view_chain
-from fusions.graph import Array, Type, attribute, kind, operands, scalar, sole_reader
+from fusions.graph import Array, Type, attribute, is_form, kind, operands, scalar, sole_reader
 from fusions.passes.operands import along, is_constant
 from fusions.passes.projections import PROJECTIONS, Projection
 from fusions.rewrite import Match, Replacement, any_op, rule
@@ -97,7 +97,7 @@ def _before_split(m: Match) -> Replacement:
 
 def _order_of(m: Match, transpose: ir.Node) -> Order | None:
     shape = m.fact(transpose.inputs[0]).shape
-    if not shape:
+    if not shape or is_form(m.graph):  # The other form needs the weights as they are.
         return None
     perm = permutation(transpose, m.facts)
     moved = [axis for axis, origin in enumerate(perm) if axis != origin]

@@ -2,11 +2,13 @@ import numpy as np
 
 from fusions.graph import constant, producer, scalar, sole_reader
 from fusions.passes.operands import along, is_constant, largest, rounded, scaled
-from fusions.rewrite import Match, Replacement, op, rule, var
+from fusions.passes.projections import QUANTIZED, Projection
+from fusions.rewrite import Match, Replacement, any_op, op, rule, var
 
 x, w, bias, k = var(), var(), var(), var()
 product = op.MatMul(x, w)
 linear = op.Add(product, bias) | product
+quantized = any_op(QUANTIZED)
 times, over = op.Mul(x, k), op.Div(x, k)
 
 
@@ -39,6 +41,15 @@ def _before(m: Match) -> Replacement:
     m.require(len(m.shape(m[k])) <= len(m.shape(m[x])), "the factor raises the rank")
     factor = np.array([number if times in m else 1 / number])
     return m.op.MatMul(m[x], scaled(m, m.weight(m[w]), factor, afterwards=False))
+
+
+@mat_mul_scale_folding.rule(op.Mul(quantized, k))
+def _quantized(m: Match) -> Replacement:
+    number, projection = scalar(m[k]), Projection.of(m.node(quantized))
+    if not number or projection is None or m.shape(m.output) != m.shape(m[quantized]):
+        return None
+    scales = scaled(m, projection.tensors[1], np.array([number]), afterwards=True)
+    return m.copy(projection.node, scales=scales)
 
 
 def _is_matrix(m: Match) -> bool:

@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fusions import weights
+from fusions.analysis.operators import ATTENTION, GQA, MHA
 from fusions.graph import Array, array, attribute, kind, operands, sole_reader, uses
 from fusions.passes.operands import is_constant, is_row
 from fusions.passes.projections import PROJECTIONS, Projection, packed, side_by_side
@@ -11,7 +12,7 @@ from fusions.rewrite import Match, Replacement, any_op, rule
 
 FEWEST, MOST = 3, 4
 """With two, the Split costs as much as the product that it saves."""
-_MOST_READERS, _MOST_GEMMS = 32, 7
+_MOST_READERS, _MOST_GEMMS, _MOST_STEPS = 32, 7, 12
 _PLAIN_GEMM = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
 
 
@@ -29,6 +30,7 @@ def projection_packing(m: Match) -> Replacement:
     parts = [own, *(each for each in others if each and each.format == own.format)][:MOST]
     if len(parts) < FEWEST:
         return None
+    parts.sort(key=lambda part: _slot_in_attention(part.node))
     _require_fits(m, sum(part.tensors[0].nbytes for part in parts))
     m.include(*(part.node for part in parts))
     ends, biases = zip(*(_with_bias(m, part) for part in parts))
@@ -56,6 +58,28 @@ def _gemms(m: Match) -> Replacement:
     whole = m.op.Gemm(m.input(), side_by_side(matrices), bias)
     pieces = m.emit("Split", whole, outputs=len(parts), axis=1, split=widths)
     return {node.outputs[0]: piece for node, piece in zip(parts, pieces)}
+
+
+@projection_packing.rule(any_op(GQA))
+def _split_inside(m: Match) -> Replacement:
+    """The kernel splits Q, K and V as it turns them."""
+    split, parts = m.take(m.input(), "Split"), m.root.inputs[:3]
+    if split is None or tuple(split.outputs) != parts or m.site(split).axis(0, 3) != 2:
+        return None
+    if not all(map(sole_reader, split.outputs)) or m.site().has("q_norm_weight"):
+        return None
+    return dict(zip(m.root.outputs, m.copy_all(m.root, split.inputs[0], None, None)))
+
+
+def _slot_in_attention(node: ir.Node) -> int:
+    """Q, K and V are packed in this order, in which GroupQueryAttention can take them whole."""
+    for _ in range(_MOST_STEPS):
+        if (reader := sole_reader(node.outputs[0])) is None:
+            break
+        if kind(reader) in (ATTENTION, GQA, MHA):
+            return reader.inputs.index(node.outputs[0])
+        node = reader
+    return 0
 
 
 def _is_linear(m: Match, node: ir.Node) -> bool:

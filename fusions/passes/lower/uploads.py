@@ -12,7 +12,7 @@ from fusions.analysis import dims
 from fusions.analysis.operators import COMPARISONS, ELEMENTWISE, LOOKUPS, VIEWS
 from fusions.analysis.ranges import Ranges
 from fusions.analysis.views import view_chain
-from fusions.graph import Type, array, constant, kind, operands, uses
+from fusions.graph import Type, array, constant, is_form, kind, operands, uses
 from fusions.providers.placement import pin
 from fusions.rewrite import Editor, Match, Replacement, planner
 from fusions.rewrite.checks import MODERATE
@@ -149,7 +149,8 @@ def _compares_with_small(other: ir.Value) -> bool:
 
 def _is_mask_or_positions(editor: Editor, source: ir.Value) -> bool:
     """Recognize what ends up in the scores of an attention, or as an angle."""
-    if source.graph is not editor.facts.model.graph or not editor.can_check:
+    is_outermost = source.graph is editor.facts.model.graph or is_form(source.graph)
+    if not is_outermost or not editor.can_check:
         return False
     ends = ("Softmax", "MultiHeadAttention", "Cos", "Sin")
     return any(node.op_type in ends for node in _downstream(source))

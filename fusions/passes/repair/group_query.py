@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from fusions.analysis import dims
 from fusions.analysis.fact import Site
+from fusions.analysis.shapes import group_head_size
 from fusions.graph import Type
 from fusions.passes.attention.heads import join_heads, split_heads
 from fusions.passes.attention.operator import Rotary
@@ -27,7 +28,7 @@ def idle_sink(m: Match, node: Site) -> Outputs:
 
 
 def empty_past(m: Match, node: Site) -> Outputs:
-    shape = node.length(0, 0), node.count("kv_num_heads"), 0, _head_size(m, node)
+    shape = node.length(0, 0), node.count("kv_num_heads"), 0, group_head_size(node)
     nothing = expand(m, m.constant(np.zeros((1, *shape[1:]), node.dtype().numpy())), shape)
     return m.copy_all(node.node, past_key=nothing, past_value=nothing)
 
@@ -50,7 +51,7 @@ def spelt_out(m: Match, node: Site) -> Outputs:
     presents = [_present(m, node, slots, past, each) for past, each in zip(pasts, new)]
     presents = [split_heads(m, each, groups) for each in presents]
     key, value = (m.op.Unsqueeze(each, axes=[2]) for each in presents)
-    scale = node.attribute("scale") or _head_size(m, node) ** -0.5
+    scale = node.attribute("scale") or group_head_size(node) ** -0.5
     query = _grouped(m, m.op.Mul(split_heads(m, query, heads), scale), groups)
     scores = m.op.MatMul(query, swap_last_two(m, key))
     if cap := node.attribute("softcap"):
@@ -71,18 +72,13 @@ def _grouped(m: Match, value: ir.Value, groups: int) -> ir.Value:
     return reshape(m, value, (batch, groups, dims.number(heads) // groups, *matrix))
 
 
-def _head_size(m: Match, node: Site) -> int:
-    parts = node.count("num_heads") + (0 if node.has("key") else 2 * node.count("kv_num_heads"))
-    return dims.number(dims.divide(node.length("query", 2), parts))
-
-
 def _turned(m: Match, node: Site) -> Sequence[ir.Value]:
     """Return the queries, keys and values after the rotary embedding."""
     counts = node.count("num_heads"), node.count("kv_num_heads"), node.count("kv_num_heads")
     if node.has("key"):
         given = [node.value(name) for name in ("query", "key", "value")]
     else:
-        widths = [count * _head_size(m, node) for count in counts]
+        widths = [count * group_head_size(node) for count in counts]
         given = list(m.emit("Split", node.value("query"), outputs=3, axis=2, split=widths))
     if not node.attribute("do_rotary"):
         return given

@@ -1,15 +1,16 @@
 import onnx_ir as ir
 
 from fusions.analysis.facts import Facts
-from fusions.analysis.operators import BROADCASTS, RESHAPES, UNARY
+from fusions.analysis.operators import BROADCASTS, ELEMENTWISE, RESHAPES, UNARY
 from fusions.analysis.views import permutation
 from fusions.graph import attribute, constant, kind, operands, producer, sole_reader, uses
 from fusions.rewrite import Match, Replacement, any_op, cleanup, op, var
-from fusions.rewrite.reshaping import expand, extra_ones, reshape, with_rank
+from fusions.rewrite.reshaping import expand, extra_ones, reshape
 
 _DEPTH = 4
 
 column, row, lifted = var(), var(), any_op(*RESHAPES)
+spread = any_op("Expand")
 gathered = op.Gather(lifted, row, ...)
 
 
@@ -39,17 +40,23 @@ def view_hoisting(m: Match) -> Replacement:
     return None
 
 
-@view_hoisting.rule(op.Unsqueeze(op.Expand(lifted, ...), ...))
+@view_hoisting.rule(op.Unsqueeze(spread, ...) | op.Reshape(spread, ...))
 def _before_expanding(m: Match) -> Replacement:
-    """As in the stacking of a grid, where the new axis can join an earlier view."""
-    if not (sole_reader(m.input()) and sole_reader(m[lifted])):
+    """An axis of length 1 can then join an earlier view, as in the stacking of a grid, or let an
+    elementwise reader work on the small tensor."""
+    source, wide, shape = operands(m.node(spread))[0], m.shape(m[spread]), m.shape(m.output)
+    meets_view = kind(m.root) == "Unsqueeze" and producer(source, *RESHAPES) and sole_reader(source)
+    readers = {kind(reader) for reader, _ in uses(m.output)}
+    if not (sole_reader(m[spread]) and (meets_view or (readers and readers <= {*ELEMENTWISE}))):
         return None
-    if not all(
-        have in (1, want) for have, want in zip(m.shape(m[lifted])[::-1], m.shape(m.input())[::-1])
+    narrow = (1,) * (len(wide) - len(m.shape(source))) + m.shape(source)
+    pairs = [pair for pair in zip(narrow, wide) if pair[1] != 1]
+    if [n for _, n in pairs] != [n for n in shape if n != 1] or any(
+        a not in (1, n) for a, n in pairs
     ):
         return None
-    small = with_rank(m, m[lifted], len(m.shape(m.input())))
-    return expand(m, m.copy(m.root, small), m.shape(m.output))
+    lengths = (have for have, _ in pairs)
+    return expand(m, reshape(m, source, [1 if n == 1 else next(lengths) for n in shape]), shape)
 
 
 @view_hoisting.rule(op.Reshape(gathered, ...))
@@ -85,33 +92,39 @@ def _joined_rows(m: Match) -> Replacement:
     before, after = m.shape(m.input()), m.shape(m.output)
     if len(after) != 2 or len(before) < 3 or before[-1] != after[-1]:
         return None
-    steps, value = list[tuple[ir.Node, ir.Value]](), m.input()
-    while len(steps) < _DEPTH and (node := producer(value, *UNARY, "Mul")):
-        source, *others = sorted(operands(node), key=lambda each: constant(each) is not None)
-        if not all(constant(each) and set(m.shape(each)[:-1]) <= {1} for each in others):
-            return None
-        if (
-            not all(_ends_in(m, reader, after) for reader, _ in uses(value))
-            or value.is_graph_output()
-        ):
-            return None
-        steps.insert(0, (node, value := source))
-    if not (producer(value, *RESHAPES) and sole_reader(value)):
+    first, value = None, m.input()
+    for _ in range(_DEPTH):
+        if (node := value.producer()) is None or (source := _row_source(m, node)) is None:
+            break
+        first, value = node, source
+    if first is None or not (producer(value, *RESHAPES) and sole_reader(value)):
         return None
-    value = reshape(m, value, (after[0], m.shape(value)[-1]))
-    for node, source in steps:
-        given = (value if v is source else reshape(m, v, m.shape(v)[-1:]) for v in operands(node))
-        value = m.copy(node, *given)
-    return value
+    return _on_rows(m, first, reshape(m, value, (after[0], m.shape(value)[-1])))
 
 
-def _ends_in(m: Match, node: ir.Node | None, shape: tuple[object, ...]) -> bool:
-    while node is not None and kind(node) in (*UNARY, "Mul"):
-        if not (readers := [reader for reader, _ in uses(node.outputs[0])])[1:]:
-            node = sole_reader(node.outputs[0])
-        else:
-            return all(_ends_in(m, reader, shape) for reader in readers)
-    return node is not None and kind(node) == "Reshape" and m.shape(node.outputs[0]) == shape
+def _row_source(m: Match, node: ir.Node) -> ir.Value | None:
+    """Return the operand on each of whose rows a node does the same."""
+    if kind(node) not in (*UNARY, "Mul") or node.graph is not m.graph:
+        return None
+    source, *others = sorted(operands(node), key=lambda each: constant(each) is not None)
+    is_alike = all(constant(each) and set(m.shape(each)[:-1]) <= {1} for each in others)
+    return source if is_alike else None
+
+
+def _on_rows(m: Match, node: ir.Node, rows: ir.Value) -> dict[ir.Value, ir.Value] | None:
+    """Rebuild all that follows from a node, if each path ends in a Reshape like the root."""
+    result = node.outputs[0]
+    if kind(node) == "Reshape" and m.shape(result) == m.shape(m.output) and node.graph is m.graph:
+        return {result: rows} if m.shape(rows) == m.shape(result) else None
+    if (source := _row_source(m, node)) is None or result.is_graph_output():
+        return None
+    given = (rows if v is source else reshape(m, v, m.shape(v)[-1:]) for v in operands(node))
+    rebuilt, found = m.copy(node, *given), dict[ir.Value, ir.Value]()
+    for reader in [reader for reader, _ in uses(result)]:
+        if (ends := _on_rows(m, reader, rebuilt)) is None:
+            return None
+        found |= ends
+    return found
 
 
 @view_hoisting.rule(any_op("Split"))

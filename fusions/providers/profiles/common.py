@@ -6,8 +6,9 @@ import onnx_ir as ir
 
 from fusions.analysis.dims import Dim
 from fusions.analysis.fact import Site
-from fusions.analysis.operators import REDUCTIONS
+from fusions.analysis.operators import GQA, REDUCTIONS, SKIP_NORMS
 from fusions.analysis.ranges import Ranges
+from fusions.analysis.shapes import group_head_size
 from fusions.graph import FP16_MAX, Type, kind, operand, result
 from fusions.providers.hazard import (
     Answer,
@@ -18,16 +19,14 @@ from fusions.providers.hazard import (
     any_of,
     differs,
     equals,
+    exceeds,
     fused,
     has_elements,
 )
 from fusions.providers.profile import Costs
 
-MHA, GQA, PACKED_ATTENTION = map(fused, ("MultiHeadAttention", "GroupQueryAttention", "Attention"))
-SKIP_NORMS = SKIP_LAYER_NORM, SKIP_RMS_NORM = (
-    fused("SkipLayerNormalization"),
-    fused("SkipSimplifiedLayerNormalization"),
-)
+PACKED_ATTENTION = fused("Attention")
+SKIP_LAYER_NORM, SKIP_RMS_NORM = SKIP_NORMS
 
 HOST_INPUTS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("Reshape", "Expand", "Squeeze", "Unsqueeze", "Split", "Tile"), (1,)),
@@ -121,6 +120,23 @@ def fp16_skip_centring(node: Site, on: Device) -> Answer:
     terms = filter(None, map(node.operand, ("X", "input", "skip", "bias")))
     reach = sum(max(map(abs, ranges(term) or (math.inf,))) for term in terms)
     return Answer.NO if reach <= FP16_MAX / 2 else Answer.MAYBE
+
+
+def odd_group_heads(node: Site, on: Device) -> bool:
+    """The kernel takes heads whose size is a multiple of 8. To turn them it needs a multiple of 16,
+    both of that size and of the part that is turned."""
+    size = group_head_size(node)
+    if not node.attribute("do_rotary"):
+        return size % 8 != 0
+    return size % 16 != 0 or node.fixed("cos_cache", 1) % 8 != 0
+
+
+def continued_batch(node: Site, on: Device) -> Answer | bool:
+    """The kernel rejects a batch of several new tokens on top of a cache."""
+    return node.has("past_key") and all_of(
+        *(exceeds(node, node.length("query", axis), 1) for axis in (0, 1)),
+        exceeds(node, node.length("past_key", 2), 0),
+    )
 
 
 def is_smooth(node: Site) -> bool:

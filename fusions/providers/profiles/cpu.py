@@ -1,6 +1,7 @@
 """The CPU provider, which is `wasm` in a browser."""
 
 from fusions.analysis.fact import Site
+from fusions.analysis.operators import GQA, MHA
 from fusions.providers import names
 from fusions.providers.hazard import (
     Answer,
@@ -15,13 +16,15 @@ from fusions.providers.hazard import (
 )
 from fusions.providers.profile import Profile
 from fusions.providers.profiles import common
-from fusions.providers.profiles.common import MHA, PACKED_ATTENTION
+from fusions.providers.profiles.common import PACKED_ATTENTION
 
 hazard = Catalogue()
 
 hazard(MHA, error="Packed")(common.packed_qkv)
 hazard(MHA, error="same shape", ways=(Way.JOINED_HEADS,))(common.unequal_split_heads)
 hazard(MHA)(common.past_without_present)
+hazard(GQA, error="multiple of", rare=True)(common.odd_group_heads)
+hazard(GQA, error="batch_size must be 1", rare=True)(common.continued_batch)
 hazard(MHA, PACKED_ATTENTION, error="attention_bias", ways=(Way.BIAS_ROWS,))(
     common.bias_without_rows
 )

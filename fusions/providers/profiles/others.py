@@ -1,11 +1,12 @@
 """Providers that this project cannot run. What is said here comes from the runtime's source."""
 
 from fusions.analysis.fact import Site
+from fusions.analysis.operators import SKIP_NORMS
 from fusions.graph import Type, producer
 from fusions.providers import names
 from fusions.providers.hazard import Answer, Catalogue, Device, any_of, differs
 from fusions.providers.profile import Profile
-from fusions.providers.profiles.common import HOST_INPUTS, HOST_OUTPUTS, SKIP_NORMS
+from fusions.providers.profiles.common import HOST_INPUTS, HOST_OUTPUTS
 
 cuda, dml, acl = Catalogue(), Catalogue(), Catalogue()
 

@@ -5,6 +5,7 @@ import math
 from fusions.analysis import dims
 from fusions.analysis.dims import Unknowable
 from fusions.analysis.fact import Site
+from fusions.analysis.operators import GQA, MHA, SKIP_NORMS
 from fusions.graph import Type
 from fusions.providers.hazard import (
     FP16_STATISTICS,
@@ -20,14 +21,7 @@ from fusions.providers.hazard import (
     fused,
 )
 from fusions.providers.profiles import common
-from fusions.providers.profiles.common import (
-    GQA,
-    MHA,
-    PACKED_ATTENTION,
-    SKIP_LAYER_NORM,
-    SKIP_NORMS,
-    SKIP_RMS_NORM,
-)
+from fusions.providers.profiles.common import PACKED_ATTENTION, SKIP_LAYER_NORM, SKIP_RMS_NORM
 
 hazard = Catalogue()
 

@@ -1,5 +1,7 @@
 """The native WebGPU provider: the Python plugin, and `onnxruntime-web/webgpu` from 1.23."""
 
+import dataclasses
+
 from fusions.providers import names
 from fusions.providers.profile import Profile
 from fusions.providers.profiles import common
@@ -17,7 +19,7 @@ PROFILE = Profile(
     "native WebGPU",
     hazards=[*standard_ops.hazard, *windows.hazard, *fused_ops.hazard, *capture.hazard],
     limits=common.WEB_LIMITS,
-    costs=common.WEB_COSTS,
+    costs=dataclasses.replace(common.WEB_COSTS, branching=4),
     in_browsers=True,
     host_inputs=common.HOST_INPUTS,
     host_outputs=common.HOST_OUTPUTS,

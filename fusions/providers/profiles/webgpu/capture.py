@@ -1,9 +1,8 @@
 """What goes wrong under graph capture."""
 
 from fusions.analysis.fact import Site
-from fusions.analysis.operators import REDUCTIONS, RESHAPES
+from fusions.analysis.operators import MHA, REDUCTIONS, RESHAPES
 from fusions.providers.hazard import Answer, Catalogue, Device, any_of, differs
-from fusions.providers.profiles.common import MHA
 from fusions.providers.profiles.webgpu.fused_ops import has_odd_heads, result_width
 
 hazard = Catalogue()

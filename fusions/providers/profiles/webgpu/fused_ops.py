@@ -5,6 +5,7 @@ from typing import Any
 from fusions.analysis import dims
 from fusions.analysis.dims import Dim, Unknowable
 from fusions.analysis.fact import Site
+from fusions.analysis.operators import GQA, MHA, SKIP_NORMS
 from fusions.graph import Type, kind, producer, sole_reader, walk
 from fusions.providers.hazard import (
     EMPTY,
@@ -25,13 +26,7 @@ from fusions.providers.hazard import (
     has_elements,
 )
 from fusions.providers.profiles import common, shared
-from fusions.providers.profiles.common import (
-    GQA,
-    MHA,
-    PACKED_ATTENTION,
-    SKIP_LAYER_NORM,
-    SKIP_NORMS,
-)
+from fusions.providers.profiles.common import PACKED_ATTENTION, SKIP_LAYER_NORM
 
 hazard = Catalogue()
 _AROUND_FLASH: tuple[Way, ...] = (Way.CPU_ONLY, Way.SCORES_OUTPUT, Way.WIDER_VALUES, Way.IDLE_SINK)
@@ -41,6 +36,8 @@ hazard(MHA, error="key_padding_mask", ways=(Way.RESTATED,))(common.key_padding_m
 hazard(MHA, error="Packed")(common.packed_qkv)
 hazard(MHA, error="same shape", ways=(Way.JOINED_HEADS,))(common.unequal_split_heads)
 hazard(MHA)(common.past_without_present)
+hazard(GQA, error="multiple of", rare=True)(common.odd_group_heads)
+hazard(GQA, error="batch_size must be 1", rare=True)(common.continued_batch)
 hazard(MHA, until="1.23", error="with code", costly=True)(common.unwritten_scores)
 hazard(MHA, PACKED_ATTENTION, error="attention_bias", ways=(Way.BIAS_ROWS, Way.RESTATED))(
     common.bias_without_rows
@@ -93,11 +90,13 @@ def shared_bias(node: Site, on: Device) -> Answer | bool:
     return common.bias_is_shared(node)
 
 
-@hazard("Softmax", MHA, ways=(Way.CPU_ONLY,))
+@hazard("Softmax", MHA, GQA, ways=(Way.CPU_ONLY,))
 def oversized_scores(node: Site, on: Device) -> list[Bound]:
     """Scores that the adapter cannot bind whole give wrong values."""
     if node.node.op_type == "Softmax":
         return fits_binding(node, on, "the input of a Softmax is", *node.shape())
+    if kind(node.node) == GQA and not common.is_smooth(node):
+        return []  # The flash kernel keeps no scores.
     batch, queries, _ = node.shape("query", 3)
     heads = node.count("num_heads")
     return fits_binding(node, on, "attention scores are", batch, heads, queries, _keys(node))
@@ -115,7 +114,14 @@ def oversized_attention(node: Site, on: Device) -> list[Bound]:
 
 
 def _keys(node: Site) -> Dim:
-    return node.length("key", -2) + (node.length("past_key", 2) if node.has("past_key") else 0)
+    if kind(node.node) == GQA:
+        total = node.fact("total_sequence_length")
+        return total.items[0] if total and total.items else node.length("query", 1) + _cached(node)
+    return node.length("key", -2) + _cached(node)
+
+
+def _cached(node: Site) -> Dim:
+    return node.length("past_key", 2) if node.has("past_key") else 0
 
 
 @hazard(*SKIP_NORMS)
