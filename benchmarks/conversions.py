@@ -19,8 +19,22 @@ from fusions.runtime.local import Local
 from fusions.runtime.runner import Setup
 
 NAMES = ("smollm", "distilgpt2")
-OURS = ("fp32", "fp16", "q8f16", "q4f16")
-TOOLS = (*(f"fusions-{dtype}" for dtype in OURS), "runtime-fp16", "runtime-q4f16", "builder-q4f16")
+_UNPADDED = "--adapter=nvidia", "--runtime=onnxruntime-web@1.31", "--assume=no-padding"
+TOOLS = {
+    **{f"fusions-{dtype}": () for dtype in ("fp32", "fp16", "q8f16", "q4f16")},
+    "runtime-fp16": (),
+    "runtime-q4f16": (),
+    "builder-q4f16": (),
+}
+VARIANTS = {
+    "builder-fp32": (),
+    "builder-q4f16-last": ("prune_lm_head=true",),
+    "fusions-q4f16-last": ("--last-token",),
+    "fusions-fp32-unpadded": _UNPADDED,
+    "fusions-q4f16-unpadded": _UNPADDED,
+    "fusions-q4f16-both": (*_UNPADDED, "--last-token"),
+}
+"""Each is named for its maker and its type, and has these flags. The variants are for smollm."""
 TEXTS, TOKENS = 4, 128
 
 
@@ -30,39 +44,18 @@ def path_of(name, tool):
 
 def _command(name, tool):
     """The builder needs transformers 5, which `BUILDER_PYTHON` may name another Python for."""
-    maker, dtype = tool.split("-")
+    (maker, dtype, *_), flags = tool.split("-"), (TOOLS | VARIANTS)[tool]
     source, result = MODELS[name].fetch(), path_of(name, tool)
-    if maker == "builder":
-        flags = "-p", "int4", "-e", "webgpu", "--extra_options", "hf_token=false"
-        python, builder = (
-            os.environ.get("BUILDER_PYTHON", sys.executable),
-            "onnxruntime_genai.models.builder",
-        )
-        cache = result.parents[1] / "builder-cache"
-        return (
-            python,
-            "-m",
-            builder,
-            "-m",
-            MODELS[name].source,
-            "-o",
-            result.parent,
-            "-c",
-            cache,
-            *flags,
-        )
     if maker == "runtime":
         return sys.executable, Path(__file__).with_name("peers.py"), dtype, source, result
-    return (
-        sys.executable,
-        "-m",
-        "fusions",
-        "optimize",
-        source,
-        result,
-        "--ep=webgpu",
-        f"--dtype={dtype}",
-    )
+    if maker == "fusions":
+        line = "-m", "fusions", "optimize", source, result, "--ep=webgpu", f"--dtype={dtype}"
+        return sys.executable, *line, *flags
+    python = os.environ.get("BUILDER_PYTHON", sys.executable)
+    line = "-m", "onnxruntime_genai.models.builder", "-m", MODELS[name].source, "-e", "webgpu"
+    places = "-o", result.parent, "-c", result.parents[1] / "builder-cache"
+    precision = "-p", dtype.replace("q4f16", "int4")
+    return python, *line, *places, *precision, "--extra_options", "hf_token=false", *flags
 
 
 def _prose(name):
@@ -84,20 +77,25 @@ def _logits(path, provider, prose):
     return None if any(isinstance(run, RunError) for run in runs) else [r[LOGITS] for r in runs]
 
 
+def convert(name, tool, prose, truth):
+    (path := path_of(name, tool)).parent.mkdir(parents=True, exist_ok=True)
+    if (spent := measure(*_command(name, tool))) is None:
+        return None
+    size = sum(each.stat().st_size for each in path.parent.glob("model.onnx*"))
+    row = {"model": name, "tool": tool, "size": size / 1e6, **spent}
+    # The flash kernel is wrong on software adapters from 32 tokens on.
+    takes_flash = tool.startswith("builder") or _UNPADDED[0] in VARIANTS.get(tool, ())
+    for provider in (CPU,) if takes_flash else (CPU, WEBGPU):
+        if (logits := _logits(path, provider, prose)) is not None:
+            cost = cost_of(LOGITS, [each[:, -logits[0].shape[1] :] for each in truth], logits)
+            row[provider] = cost.kl, cost.top_token
+    return row
+
+
 def compare(names):
-    """Also leaves each result in the cache, for the race `dtypes`."""
+    """Also leaves each result in the cache, for the races `dtypes`, `builder` and `prompt`."""
     for name in names:
         prose = _prose(name)
         truth = _logits(MODELS[name].fetch(), CPU, prose)
-        for tool in TOOLS:
-            (path := path_of(name, tool)).parent.mkdir(parents=True, exist_ok=True)
-            if (spent := measure(*_command(name, tool))) is None:
-                continue
-            size = sum(each.stat().st_size for each in path.parent.glob("model.onnx*"))
-            row = {"model": name, "tool": tool, "size": size / 1e6, **spent}
-            # The builder's attention is wrong on software adapters from 32 tokens on.
-            for provider in (CPU,) if tool.startswith("builder") else (CPU, WEBGPU):
-                if (logits := _logits(path, provider, prose)) is not None:
-                    cost = cost_of(LOGITS, truth, logits)
-                    row[provider] = cost.kl, cost.top_token
-            yield row
+        tools = [*TOOLS, *(VARIANTS if name == NAMES[0] else ())]
+        yield from filter(None, (convert(name, tool, prose, truth) for tool in tools))

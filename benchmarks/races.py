@@ -61,14 +61,32 @@ def architectures():
         yield Race(name, _rivals(name) | ours, {"usual": model.sizes})
 
 
+def _converted(name, *tools):
+    """The results of `run.py conversions`."""
+    paths = {tool: conversions.path_of(name, tool) for tool in tools}
+    return {tool: (path, GPU) for tool, path in paths.items() if path.exists()}
+
+
 def dtypes():
-    """The results of `run.py conversions`. The builder's is also timed as we repair it."""
     for name in conversions.NAMES:
-        paths = {tool: conversions.path_of(name, tool) for tool in conversions.TOOLS}
-        entries = {tool: (path, GPU) for tool, path in paths.items() if path.exists()}
-        if (built := paths["builder-q4f16"]).exists():
-            entries["builder-repaired"] = fusions.optimize(built, WEBGPU).model, GPU
-        yield Race(name, entries, {"usual": DECODE, "cache 1,023": Sizes(past=1023, padded=False)})
+        yield Race(name, _converted(name, *conversions.TOOLS), {"usual": DECODE})
+
+
+def builder():
+    """A token at each precision. The builder's result is also timed as we repair it."""
+    for dtype in ("fp32", "q4f16"):
+        tools = f"fusions-{dtype}", f"fusions-{dtype}-unpadded", f"builder-{dtype}"
+        entries = dict(
+            zip(("fusions", "unpadded", "builder"), _converted("smollm", *tools).values())
+        )
+        entries["repaired"] = fusions.optimize(entries["builder"][0], WEBGPU).model, GPU
+        sizes = {"usual": DECODE, "cache 1,023": Sizes(past=1023, padded=False)}
+        yield Race(dtype, entries, sizes)
+
+
+def prompt():
+    tools = "fusions-q4f16-last", "fusions-q4f16-both", "builder-q4f16", "builder-q4f16-last"
+    yield Race("q4f16", _converted("smollm", *tools), {"512 tokens": _GENERATE["prefill 512"]}, 4)
 
 
 def capture():
@@ -109,5 +127,5 @@ def passes():
 
 GROUPS = {
     each.__name__: each
-    for each in (suite, others, architectures, dtypes, capture, cpu, gelu, passes)
+    for each in (suite, others, architectures, dtypes, builder, prompt, capture, cpu, gelu, passes)
 }

@@ -25,8 +25,7 @@ def keep_last(model: ir.Model) -> bool:
     if logits.shape and logits.shape[1] == 1:
         return False
 
-    def last(graph: ir.Graph, value: ir.Value) -> ir.Node:
-        outputs = [ir.Value(type=value.type, shape=_of_one_token(value.shape))]
+    def last(graph: ir.Graph, value: ir.Value, *outputs: ir.Value) -> ir.Node:
         if model.opset_imports[""] < 10:
             return ir.node("Slice", [value], {k: [n] for k, n in _BOUNDS.items()}, outputs=outputs)
         bounds = [
@@ -37,9 +36,10 @@ def keep_last(model: ir.Model) -> bool:
             graph.register_initializer(each)
         return ir.node("Slice", [value, *bounds], outputs=outputs)
 
-    wrap_output(model.graph, logits, names, last).shape = _of_one_token(logits.shape)
+    wrap_output(model.graph, logits, names, _of_one_token, last)
     return True
 
 
-def _of_one_token(shape: ir.Shape | None) -> ir.Shape | None:
-    return shape and ir.Shape([shape[0], 1, shape[2]])
+def _of_one_token(value: ir.Value) -> ir.Value:
+    shape = value.shape
+    return ir.Value(type=value.type, shape=shape and ir.Shape([shape[0], 1, shape[2]]))

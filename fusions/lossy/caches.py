@@ -16,18 +16,21 @@ def narrow_caches(model: ir.Model) -> bool:
         for side in (graph.inputs, graph.outputs)
     )
     for value in inputs:
-        readers, cast = list(uses(value)), _cast(value, Type.FLOAT)
+        wide = ir.Value(name=names.value(f"{value.name}/Cast_output"), type=value.type)
+        readers, cast = list(uses(value)), _cast(graph, value, wide)
         cast.name = names.node(f"{value.name}/Cast")
-        cast.outputs[0].name = names.value(f"{cast.name}_output")
         value.type = ir.TensorType(Type.FLOAT16)
         graph.insert_before(graph[0], cast)
         for reader, index in readers:
-            reader.replace_input_with(index, cast.outputs[0])
+            reader.replace_input_with(index, wide)
     for value in (value for value in outputs if value not in inputs):
-        wrap_output(graph, value, names, lambda _, each: _cast(each, Type.FLOAT16))
+        wrap_output(graph, value, names, _narrow, _cast)
     return bool(inputs or outputs)
 
 
-def _cast(value: ir.Value, dtype: Type) -> ir.Node:
-    result = ir.Value(type=ir.TensorType(dtype), shape=value.shape)
-    return ir.node("Cast", [value], {"to": int(dtype)}, outputs=[result])
+def _narrow(value: ir.Value) -> ir.Value:
+    return ir.Value(type=ir.TensorType(Type.FLOAT16), shape=value.shape)
+
+
+def _cast(_: ir.Graph, value: ir.Value, result: ir.Value) -> ir.Node:
+    return ir.node("Cast", [value], {"to": int(result.dtype or 0)}, outputs=[result])

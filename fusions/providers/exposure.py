@@ -90,9 +90,9 @@ class Exposure:
         return provider not in stopped if hazard.silent else self._is_portable and not hazard.costly
 
     def _is_preempted(self, finding: Finding, found: list[Finding]) -> bool:
-        """Wrong values on old bystanders do not count if the same node is sure to stop them all."""
+        """A fault on bystanders does not count if the same node is sure to stop them all anyway."""
         release = finding.profile.release
-        if release is None or not finding.hazard.silent or finding.profile in self._target.required:
+        if release is None or finding.profile in self._target.required:
             return False
         return any(
             each.answer is Answer.YES

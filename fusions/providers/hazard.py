@@ -36,10 +36,10 @@ class Way(enum.Enum):
 
     # Attention and norms.
     CPU_ONLY = "Add a padding mask that hides nothing, and that only the CPU's kernel takes."
-    BIAS_ROWS = "Broadcast the attention bias to every query."
     JOINED_HEADS = "Give keys and values to the kernel with their heads joined."
     SCORES_OUTPUT = "Ask for the scores as an output, which rules out the flash kernel."
     FULL_BIAS = "Broadcast the attention bias to every batch entry, head and query."
+    BIAS_ROWS = "Broadcast the attention bias to every query."
     SCALED_QUERY = "Multiply the query by the scale beforehand."
     WIDER_VALUES = "Pad each head of the values, which rules out the flash kernel."
     EMPTY_PAST = "Give it a past of no tokens."

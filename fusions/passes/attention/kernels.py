@@ -83,24 +83,29 @@ def _turning_group_query(m: Match, attention: Attention) -> Outputs | None:
         for table in (rotary.cos, rotary.sin)
     )
     inside = {"cos_cache": cos, "sin_cache": sin, "rotary_interleaved": rotary.interleaved}
-    return _group_query(m, dataclasses.replace(attention, rotary=None), do_rotary=1, **inside)
+    return _grouped(m, attention, do_rotary=1, **inside)
 
 
 def _suits_group_query(m: Match, attention: Attention) -> bool:
     mask, queries = attention.mask, m.shape(attention.query)[1]
     if attention.past is None or m.shape(attention.key)[2] != queries:
         return False
-    if attention.bias is None:
-        return queries == 1
-    return mask is not None and mask.causal and mask.padding is None
+    if attention.bias is not None and (mask is None or mask.padding is not None):
+        return False
+    if queries != 1:
+        return mask is not None and mask.causal
+    # For one token MultiHeadAttention is as fast, unless it needs help.
+    needs_help = attention.rotary or (mask and mask.window) or attention.groups(m) < attention.heads
+    return bool(needs_help) or is_unpadded(m.facts.model)
 
 
-def _group_query(m: Match, attention: Attention, **settings: Any) -> Outputs | None:
+def _group_query(m: Match, attention: Attention) -> Outputs | None:
+    return _grouped(m, _after_rotary(m, attention)) if _suits_group_query(m, attention) else None
+
+
+def _grouped(m: Match, attention: Attention, **settings: Any) -> Outputs:
     """The kernel knows causal masks and windows by itself, and repeats no head."""
-    if not _suits_group_query(m, attention):
-        return None
-    attention, batch = _after_rotary(m, attention), m.shape(attention.query)[0]
-    keys = attention.keys(m)
+    batch, keys = m.shape(attention.query)[0], attention.keys(m)
     last = m.vouch(m.op.Range(*(size(m, n, Type.INT32) for n in (keys - 1, keys)), 1), (1,))
     return m.emit(
         "GroupQueryAttention",

@@ -7,7 +7,7 @@ from fusions.analysis.operators import BROADCASTS, COMMUTATIVE, ELEMENTWISE, RES
 from fusions.analysis.shapes import slice_bounds
 from fusions.graph import Type, array, attribute, kind, operands, producer, sole_reader, uses
 from fusions.rewrite import Match, Replacement, any_op, cleanup, op, var
-from fusions.rewrite.reshaping import expand, reshape
+from fusions.rewrite.reshaping import expand, reshape, with_rank
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Or": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1}
 """The second operand that changes nothing."""
@@ -137,6 +137,18 @@ def _later_broadcast(m: Match) -> Replacement:
     small = (node.inputs[0] if (node := spread.get(v)) else v for v in operands(m.root))
     result = m.copy(m.root, *small)
     return m.copy(nodes[0], result) if m.shape(result) != m.shape(m.output) else None
+
+
+@no_op_elimination.rule(op.Concat(spread, spread, ...))
+def _doubled_before_broadcast(m: Match) -> Replacement:
+    shape, source = m.shape(m[spread]), operands(m.node(spread))[0]
+    if any(reader is not m.root for reader, _ in uses(m[spread])) or len(m.root.inputs) > 2:
+        return None
+    small, axis = with_rank(m, source, len(shape)), m.site().axis(None, len(shape))
+    is_plain = all(have in (1, want) for have, want in zip(m.shape(small), shape))
+    if not is_plain or m.shape(small)[axis] != shape[axis]:
+        return None
+    return expand(m, m.copy(m.root, small, small), m.shape(m.output))
 
 
 @no_op_elimination.rule(op.Expand(op.Reshape(spread, ...), ...))

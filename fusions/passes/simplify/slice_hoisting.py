@@ -39,7 +39,6 @@ def slice_hoisting(m: Match) -> Replacement:
         shape = m.shape(value)
         if len(shape) < 2 or shape[-2] == 1:
             return value
-        m.require(shape[-2] == tokens, "an operand may be broadcast along the tokens")
         bounds = {"starts": [index], "ends": [index + 1 or LONGEST], "axes": [len(shape) - 2]}
         return m.op.Slice(value, **bounds)
 
@@ -81,6 +80,9 @@ def _may_join(m: Match, node: ir.Node, inside: set[ir.Node]) -> bool:
     for value in filter(is_used, node.outputs):
         if value.is_graph_output() or not all(reader in inside for reader, _ in uses(value)):
             return False
+    rows = (m.shape(value)[-2:-1] for value in operands(node))
+    if name not in PROJECTIONS and not all(each in ((), (1,), shape[-2:-1]) for each in rows):
+        return False
     if name in REDUCTIONS:
         return m.site(node).numbers("axes") in ((-1,), (2,)) and len(m.shape(node.inputs[0])) == 3
     if name == "MatMul":
