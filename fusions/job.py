@@ -26,6 +26,7 @@ from fusions.providers.support import Cause
 from fusions.providers.target import Target
 from fusions.report import notes
 from fusions.report.data import Conversion, Report, Survey
+from fusions.report.hints import hints
 from fusions.report.survey import findings, listing, survey
 from fusions.rewrite import Editor, Pass, Stage, checks, input_checks
 from fusions.rewrite.journal import Journal, OutOfSteps, Step
@@ -192,6 +193,7 @@ class Job:
             for name, reason in reasons.items()
             if workspace.is_alive(node)
         ]
+        choices = findings(each for is_choice, each in refused if is_choice)
         remarks = ["Training may change any weight, so nothing was rewritten."] if trainable else []
         return workspace, Report(
             self.target.provider,
@@ -201,12 +203,13 @@ class Job:
             near_misses=findings(each for is_choice, each in refused if not is_choice),
             notes=[*remarks, *notes.notes(workspace.placement, workspace.exposure), *journal.notes],
             nodes=nodes,
-            choices=findings(each for is_choice, each in refused if is_choice),
+            choices=choices,
             repairs=findings(journal.repairs),
             checks=checks.described(model),
             oldest_runtime=oldest and str(oldest),
             runtimes=list(map(str, self.target.runtimes)),
             conversion=conversion,
+            hints=list(hints(workspace.placement, after, choices)),
         )
 
     def _convert(self, workspace: Workspace) -> Conversion:

@@ -192,3 +192,11 @@ def tied_decoder(words=512):
             tensor.CopyFrom(onnx.numpy_helper.from_array(content, tensor.name))
     model.graph.output[0].type.tensor_type.shape.dim[2].dim_value = words
     return model
+
+
+DEEP = 4
+"""From so many layers a decoder gets a second form."""
+
+
+def deep_decoder():
+    return decoder(DEEP)

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from fusions import conventions
-from fusions.analysis.operators import SELECTIONS
+from fusions.analysis.operators import GQA, SELECTIONS
 from fusions.analysis.sizes import LONGEST
-from fusions.graph import holders, uses
+from fusions.graph import holders, is_check, kind, uses
 
 Axis = tuple[str, int]
 """The name of an input, and one of its axes."""
@@ -84,6 +84,12 @@ def mask_over_cache(model: ir.Model) -> tuple[Axis, Axis, Axis] | None:
     if mask is None or not pasts or (ids := next(filter(None, new), None)) is None:
         return None
     return (mask.name or "", 1), (pasts[0].name or "", 2), (ids.name or "", 1)
+
+
+def takes_cache_in_place(model: ir.Model) -> bool:
+    """Return whether one buffer with room to spare can serve as both past and present."""
+    readers = (node for past in conventions.pasts(model) for node, _ in uses(past))
+    return bool(mask_over_cache(model)) and all(is_check(n) or kind(n) == GQA for n in readers)
 
 
 def dim_name(dim: int | ir.SymbolicDim) -> str | None:

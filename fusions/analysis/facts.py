@@ -125,8 +125,11 @@ class Facts(dict[ir.Value | None, Fact]):
     def _analyse_inputs(self, earlier: "Facts | None") -> None:
         sizes, symbols = self.sizes(None), self.assumptions.symbols(self.model)
         sizes.learning, sums = True, dict(self.assumptions.sums)
+        declared = {value.name: value.shape or () for value in self.model.graph.inputs}
 
         def length(axis: Axis) -> Dim:
+            if isinstance(stated := declared[axis[0]][axis[1]], int) and stated >= 0:
+                return stated
             leader, name = symbols.get(axis, (axis, ""))
             if leader in sums:
                 return sum(map(length, sums[leader]))
@@ -138,10 +141,7 @@ class Facts(dict[ir.Value | None, Fact]):
         for value in self.model.graph.inputs:
             fact = _declared(value)
             if fact.dtype is not None and value.shape is not None:
-                shape = tuple(
-                    dim if isinstance(dim, int) and dim >= 0 else length((value.name or "", index))
-                    for index, dim in enumerate(value.shape)
-                )
+                shape = tuple(length((value.name or "", at)) for at in range(len(value.shape)))
                 fact = Fact(fact.dtype, shape)
                 self._shapes_seen.add(shape)
             self.refine(value, fact)

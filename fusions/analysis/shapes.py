@@ -393,6 +393,8 @@ def group_head_size(site: Site) -> int:
 @_rule(*_fused("GroupQueryAttention"))
 def _group_query_attention(site: Site) -> Shape:
     batch, tokens, width = site.shape("query", 3)
+    if (past := site.fact("past_key")) and past.shape and len(past.shape) == 4:
+        site.sizes.learn(past.shape[2] + tokens)  # The kernel counts its keys in 32 bits.
     if site.has("key"):
         return batch, tokens, width
     heads, groups = site.count("num_heads"), site.count("kv_num_heads")

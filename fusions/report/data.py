@@ -9,7 +9,7 @@ from fusions.errors import ModelError
 from fusions.graph import FORMS
 
 FORMAT = "fusions.report"
-VERSION = 3
+VERSION = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +60,13 @@ class Finding:
     name: str
     reason: str
     nodes: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Hint:
+    flags: str
+    gains: str
+    gives_up: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,6 +168,8 @@ class Report:
     """The runtimes that the result was made for, if any were named."""
     conversion: Conversion | None = None
     """What `--dtype` did."""
+    hints: list[Hint] = dataclasses.field(default_factory=list)
+    """The flags that would make the result faster."""
 
     def to_data(self) -> dict[str, Any]:
         return {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
@@ -181,7 +190,9 @@ class Report:
             surveys = {key: _survey(data[key]) for key in ("before", "after")}
             nodes = [Node(**each) for each in data["nodes"]]
             conversion = data.get("conversion") and _conversion(data["conversion"])
-            return cls(**data | surveys | findings | {"nodes": nodes, "conversion": conversion})
+            hints = [Hint(**each) for each in data.get("hints", ())]
+            parts = {"nodes": nodes, "conversion": conversion, "hints": hints}
+            return cls(**data | surveys | findings | parts)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ModelError(f"that is not a report ({error!r})") from error
 

@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 
 import onnx
+import onnx_ir as ir
 from rich.filesize import decimal
 
+from fusions import conventions
+from fusions.analysis.assumptions import takes_cache_in_place
 from fusions.graph import walk
 from fusions.providers.compatibility import objections
 from fusions.providers.exposure import Exposure
@@ -38,10 +41,23 @@ def notes(placement: Placement, exposure: Exposure) -> Iterator[str]:
     }
     for title in sorted(stops):
         yield f"It may stop with an error on {title}; --runtime makes one that does not."
+    if conventions.is_unpadded(model):
+        yield from _on_padding(model, is_checked=target.cpu_fallback)
     if target.adapter != "any":
         yield f"The result may be wrong on adapters other than {target.adapter}."
     if target.binding_limit is not None:
         yield f"The result may be wrong on adapters that bind less than {target.binding_limit} MiB."
+
+
+def _on_padding(model: ir.Model, is_checked: bool) -> Iterator[str]:
+    if is_checked:
+        yield "It stops with an error on a padded input."
+    else:
+        yield "Without the CPU nothing checks that the inputs are unpadded."
+    if conventions.CAPACITY in model.metadata_props:
+        yield "Bind each cache's past and present to one buffer; position_ids say how full it is."
+    elif takes_cache_in_place(model):
+        yield "Each cache can be bound in place. A batch takes several tokens only on an empty one."
 
 
 def growth(extra: int, gains: dict[str, int], annotated: bool) -> str:

@@ -104,6 +104,9 @@ def explanation(report: Report) -> Iterator[RenderableType]:
         yield from _section("`fusions optimize` repairs", _findings(report.repairs))
     if report.checks:
         yield from _section("The result stops with an error if", ([c] for c in report.checks))
+    if report.hints:
+        lines = ((h.flags, f"gains: {h.gains}", f"gives up: {h.gives_up}") for h in report.hints)
+        yield from _section("Flags that would make it faster", lines)
     yield ""
     yield plain("With `fusions optimize`", "bold")
     yield table(("", "now", "then"), totals(report))

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from fusions import conventions
-from fusions.analysis.assumptions import Axis, axis_names, mask_over_cache
+from fusions.analysis.assumptions import Axis, axis_names, takes_cache_in_place
 from fusions.analysis.operators import GQA
 from fusions.analysis.sizes import LONGEST
-from fusions.graph import holders, is_check, kind, operand, subgraphs, uses, walk
+from fusions.graph import holders, kind, operand, subgraphs, uses, walk
 from fusions.rewrite.lengths import host_type, shape_of
 from fusions.rewrite.match import Match
 from fusions.rewrite.stops import builder, finish, stop_unless_equal, stop_unless_zero
@@ -108,12 +108,6 @@ def _check_sums(workspace: Workspace, had: set[str]) -> None:
             else:
                 stop = stop_unless_equal(m, total, added)
             finish(workspace, m, stop, violation)
-
-
-def takes_cache_in_place(model: ir.Model) -> bool:
-    """Return whether one buffer with room to spare can serve as both past and present."""
-    readers = (node for past in conventions.pasts(model) for node, _ in uses(past))
-    return bool(mask_over_cache(model)) and all(is_check(n) or kind(n) == GQA for n in readers)
 
 
 def _check_narrowed(workspace: Workspace, had: set[str]) -> None:

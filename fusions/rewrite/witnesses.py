@@ -64,7 +64,7 @@ class Witnesses:
             (n for fact in self._facts.inputs for n in fact.shape or ()) if self._shunned else ()
         )
         rests = (n - dims.of(atom) for n in lengths if self.among_inputs(graph, n))
-        return next((rest for rest in rests if self.among_inputs(graph, rest)), None)
+        return next((n for n in rests if isinstance(n, int) or self.among_inputs(graph, n)), None)
 
     def find(
         self, graph: ir.Graph, dim: Dim, is_ready: Callable[[ir.Value], bool]

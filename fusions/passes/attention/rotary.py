@@ -162,8 +162,10 @@ def rotate(m: Match, pairs: Pairs, cosines: ir.Value, sines: ir.Value) -> ir.Val
     if len(shape) == 3:
         source, *tables = (m.op.Unsqueeze(v, axes=[2]) for v in (source, *tables))
     rows, outer, inner, _ = m.shape(tables[0], rank=4)
-    # The tables vary along the tokens. If they do not vary at all, tokens have no fixed number.
-    heads_first = inner != 1 or (outer == 1 and not isinstance(m.shape(source)[2], int))
+    # The tables vary along the tokens. If they do not, there is one token, or no fixed number.
+    _, former, latter, _ = m.shape(source)
+    may_be_tokens = not isinstance(latter, int) or (latter == 1 and isinstance(former, int))
+    heads_first = inner != 1 or (outer == 1 and may_be_tokens)
     columns, by_head = (inner, outer) if heads_first else (outer, inner)
     m.require(by_head == 1, "the tables differ from head to head")
     if not heads_first:

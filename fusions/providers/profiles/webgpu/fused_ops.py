@@ -204,8 +204,9 @@ def position_ids(node: Site, on: Device) -> bool:
 @hazard(*SKIP_NORMS, ways=(Way.FULL_OPERANDS,))
 def skip_without_rows(node: Site, on: Device) -> Answer:
     """A skip that is broadcast along the sequence gives wrong values."""
-    rows = node.length("skip", -2)
-    return all_of(equals(node, rows, 1), differs(node, rows, node.length("input", -2)))
+    rows, wanted = node.length("skip", -2), node.length("input", -2)
+    is_spread = node.sizes.broadcast(rows, wanted) == rows
+    return all_of(not is_spread, equals(node, rows, 1), differs(node, rows, wanted))
 
 
 @hazard(*SKIP_NORMS, error="OrtValue")
