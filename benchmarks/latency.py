@@ -12,7 +12,7 @@ from fusions import files
 from fusions.conventions import caches
 from fusions.errors import RunError
 from fusions.files import gaps
-from fusions.files.slots import tensor_slots
+from fusions.files.writer import external_slots
 from fusions.runtime import packages
 from fusions.runtime.feeds import Sizes, adapted, make_feed
 from fusions.runtime.local import Local
@@ -38,8 +38,8 @@ def pack(races, folder):
         entries = {}
         for label, (source, setup) in race.entries.items():
             model = files.load(source) if isinstance(source, Path) else source
-            for tensor, put in tensor_slots(model):
-                if tensor.dtype.name in FILLED and tensor.nbytes >= 1024:
+            for tensor, put in external_slots(model):
+                if tensor.dtype.name in FILLED:
                     longest[tensor.dtype.name] = max(longest[tensor.dtype.name], tensor.size)
                     place = f"{tensor.dtype.name}.bin", 0, tensor.nbytes, tensor.dtype
                     put(ir.ExternalTensor(*place, shape=tensor.shape, name=tensor.name))
@@ -49,6 +49,13 @@ def pack(races, folder):
         sizes = {label: dataclasses.asdict(each) for label, each in race.sizes.items()}
         plan.append({"name": race.name, "entries": entries, "sizes": sizes, "rounds": race.rounds})
     (folder / "plan.json").write_text(json.dumps({"races": plan, "weights": longest}))
+
+
+def feeds_of(first, model, sizes):
+    """Give a model, as far as it takes them, the inputs of the first in its race."""
+    names = {value.name for value in model.graph.inputs}
+    feeds = (adapted(make_feed(first, each), model) for each in sizes)
+    return [{name: feed[name] for name in feed if name in names} for feed in feeds]
 
 
 def time(folder, web=None):
@@ -66,12 +73,9 @@ def time(folder, web=None):
         model, entries = None, []
         for file, setup in race["entries"].values():
             own = files.load(folder / file)
-            model, names = model or own, {value.name for value in own.graph.inputs}
-            feeds = (
-                adapted(make_feed(model, Sizes(**each)), own) for each in race["sizes"].values()
-            )
-            taken = [{name: feed[name] for name in feed if name in names} for feed in feeds]
-            entries.append(Entry(folder / file, Setup(**setup), taken))
+            model = model or own
+            feeds = feeds_of(model, own, [Sizes(**each) for each in race["sizes"].values()])
+            entries.append(Entry(folder / file, Setup(**setup), feeds))
         with Browser(packages.web_package(web)) if web else Local() as runner:
             try:
                 outcomes = runner.race(entries, caches(model), race["rounds"])

@@ -28,7 +28,7 @@ MORE_SIZES = {
     "smollm": {**_GENERATE, "cache 1,024": Sizes(past=1024, padded=False)},
 }
 
-_NVIDIA = {"adapter": "nvidia", "runtime": "onnxruntime@1.32"}
+_NVIDIA = {"adapter": "nvidia", "runtime": "onnxruntime-web@1.31"}
 
 
 def _ours(name, setup=GPU, **options):
@@ -41,18 +41,30 @@ def _rivals(name, setup=GPU):
     return {label: (path, setup) for label, path in paths.items() if path.exists()}
 
 
-def _against_peers(names):
-    for name in names:
-        entries = _rivals(name) | {"fusions": _ours(name), "nvidia": _ours(name, **_NVIDIA)}
-        yield Race(name, entries, {"usual": MODELS[name].sizes, **MORE_SIZES.get(name, {})})
+def _against_peers(name, sizes=None):
+    entries = _rivals(name) | {"fusions": _ours(name), "nvidia": _ours(name, **_NVIDIA)}
+    return Race(name, entries, sizes or {"usual": MODELS[name].sizes})
 
 
 def suite():
-    return _against_peers(SUITE)
+    return map(_against_peers, SUITE)
+
+
+def sizes():
+    for name, more in MORE_SIZES.items():
+        yield dataclasses.replace(_against_peers(name, more), rounds=4)
 
 
 def others():
-    return _against_peers(OTHERS)
+    return map(_against_peers, OTHERS)
+
+
+def first():
+    """Each sample is a race of its own, and so has a new browser."""
+    for name, model in SUITE.items():
+        pair = {"onnxslim": _rivals(name)["onnxslim"], "fusions": _ours(name)}
+        for label in [*pair] * 3:
+            yield Race(name, {label: pair[label]}, {"usual": model.sizes}, rounds=1)
 
 
 def architectures():
@@ -125,7 +137,5 @@ def passes():
         yield Race(name, entries, {"usual": SUITE[name].sizes}, 60)
 
 
-GROUPS = {
-    each.__name__: each
-    for each in (suite, others, architectures, dtypes, builder, prompt, capture, cpu, gelu, passes)
-}
+_AGAINST_PEERS = suite, sizes, others, first, architectures, capture, cpu
+GROUPS = {each.__name__: each for each in (*_AGAINST_PEERS, dtypes, builder, prompt, gelu, passes)}

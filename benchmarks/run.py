@@ -9,6 +9,7 @@ import counts
 import latency
 import races
 import tool
+import values
 from suite import MODELS, SUITE
 
 MEASUREMENTS = {
@@ -30,6 +31,8 @@ def main():
     pack = commands.add_parser("pack", help="prepare a folder of graphs to time")
     pack.add_argument("group", choices=races.GROUPS)
     pack.add_argument("folder", type=Path)
+    check = commands.add_parser("values", help="check the entries of a group, with real weights")
+    check.add_argument("group", choices=("suite", "others", "architectures", "cpu"))
     time = commands.add_parser("time", help="time a packed folder")
     time.add_argument("folder", type=Path)
     time.add_argument("--web", metavar="VERSION", help="in Chromium, on this onnxruntime-web")
@@ -39,6 +42,8 @@ def main():
             return latency.pack(races.GROUPS[asked.group](), asked.folder)
         case "time":
             rows = latency.time(asked.folder, asked.web)
+        case "values":
+            rows = values.check(races.GROUPS[asked.group]())
         case "scaling":
             rows = tool.scaling()
         case name:

@@ -37,10 +37,12 @@ def decode_in_place(model, setup, tokens, prompt, capacity):
             "attention_mask": np.ones((1, capacity if setup.graph_capture else end), np.int64),
         }
         for name, content in given.items():
-            if setup.graph_capture:
-                binding.bind_ortvalue_input(name, buffer(name, content))
-            else:
+            if not setup.graph_capture:
                 binding.bind_cpu_input(name, content)
+            elif name in held:
+                buffer(name, content)
+            else:
+                binding.bind_ortvalue_input(name, buffer(name, content))
         session.run_with_iobinding(binding)
         if setup.graph_capture:
             ort.copy_tensors([held["logits"]], [ort.OrtValue.ortvalue_from_numpy(scores)])

@@ -15,13 +15,17 @@ def tensor_slots(model: ir.Model) -> Iterator[Slot]:
     """Yield each tensor with a function that puts another in its place."""
     for top in bodies(model):
         for graph in graphs(top):
-            for value in graph.initializers.values():
-                if value.const_value is not None:
-                    yield value.const_value, partial(setattr, value, "const_value")
-            for node in graph:
-                for each in tuple(node.attributes.data.values()):
-                    if each.type is ir.AttributeType.TENSOR and not each.is_ref():
-                        yield each.value, partial(_set_attribute, node, each)
+            yield from slots_in(graph)
+
+
+def slots_in(graph: ir.Graph) -> Iterator[Slot]:
+    for value in graph.initializers.values():
+        if value.const_value is not None:
+            yield value.const_value, partial(setattr, value, "const_value")
+    for node in graph:
+        for each in tuple(node.attributes.data.values()):
+            if each.type is ir.AttributeType.TENSOR and not each.is_ref():
+                yield each.value, partial(_set_attribute, node, each)
 
 
 def stand_in(original: Tensor, substitute: Tensor) -> Tensor:

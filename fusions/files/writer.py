@@ -13,12 +13,14 @@ import onnx_ir as ir
 
 from fusions import weights
 from fusions.files import framing, gaps
-from fusions.files.slots import stand_in, tensor_slots
+from fusions.files.slots import Slot, slots_in, stand_in, tensor_slots
 from fusions.files.storage import storage
 from fusions.files.text import text_format_of
+from fusions.graph import graphs
 from fusions.weights import Source, Stored, Tensor
 
 PROTOBUF_LIMIT = 2**31 - 1
+_MOST_NESTED = 32 << 20
 _PAGE = 1 << 16  # Tensors of a megabyte and more start on one, so that loaders can map them.
 
 
@@ -39,6 +41,8 @@ class Encoding:
         offsets = self._offsets()
 
         def refer(tensor: Tensor) -> Tensor:
+            if id(tensor) not in offsets:
+                return ir.Tensor(tensor.numpy(), tensor.dtype)
             where = data.name, offsets[id(tensor)], tensor.nbytes, tensor.dtype
             return ir.ExternalTensor(*where, shape=ir.Shape(weights.dims(tensor)), name="")
 
@@ -71,7 +75,7 @@ class Encoding:
 def encode(model: ir.Model, path: Path, external_data: bool) -> Encoding:
     if text := text_format_of(path):
         return Encoding(model, [text.write(gaps.to_proto(model)).encode()])
-    large = [tensor for tensor, _ in tensor_slots(model) if _is_large(tensor)]
+    large = [tensor for tensor, _ in external_slots(model)]
     if not (large and (external_data or storage(model).data_names)):
         inline = _inline(model)
         if framing.size(inline) <= PROTOBUF_LIMIT:
@@ -83,6 +87,19 @@ def encode(model: ir.Model, path: Path, external_data: bool) -> Encoding:
         pieces += [bytes(padding), tensor]
         end += padding + tensor.nbytes
     return Encoding(model, pieces, is_external=True)
+
+
+def external_slots(model: ir.Model) -> list[Slot]:
+    """Return the tensors that belong in a data file.
+
+    onnxruntime-web loads none of a subgraph from there, so those stay out unless they are many.
+    """
+    large = [slot for slot in tensor_slots(model) if _is_large(slot[0])]
+    inner = [graph for graph in graphs(model.graph) if graph is not model.graph]
+    nested = {id(tensor) for graph in inner for tensor, _ in slots_in(graph)}
+    if sum(tensor.nbytes for tensor, _ in large if id(tensor) in nested) > _MOST_NESTED:
+        return large
+    return [slot for slot in large if id(slot[0]) not in nested]
 
 
 def size_of(model: ir.Model) -> int:

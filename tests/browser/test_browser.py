@@ -6,8 +6,9 @@ import urllib.error
 import urllib.request
 
 import models
+import numpy as np
 import pytest
-from helpers import assert_close, command, feeds_for, run, saved
+from helpers import assert_close, command, feeds_for, parse, run, saved
 from playwright.sync_api import sync_playwright
 
 import fusions
@@ -18,6 +19,7 @@ from fusions.runtime.runner import Setup
 
 pytestmark = pytest.mark.extended
 RUNTIME = "onnxruntime-web@1.31.1"
+ONES = ", ".join("1" * 512)
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +72,17 @@ def test_a_captured_result_with_integer_inputs_replays(runner_of, child):
     got = runner_of(RUNTIME).run(result.model.SerializeToString(), setup, feeds)
     assert not [each for each in got if isinstance(each, RunError)]
     assert_close(run(child, model, feeds), got)
+
+
+def test_a_subgraphs_tensors_load_beside_external_data(runner_of, child, tmp_path):
+    model = parse(f"""g (float[512] x, bool c) => (float[512] y) <float[512] w = {{{ONES}}}> {{
+        y = If(c) <then_branch = a () => (float[512] p) <float[512] v = {{{ONES}}}> {{
+                       s = Sin(x)  p = Add(s, v) }},
+                   else_branch = b () => (float[512] q) {{ q = Sub(w, x) }}> }}""")
+    fusions.optimize(model).save(result := tmp_path / "m.onnx", external_data=True)
+    feeds = [{"x": np.ones(512, np.float32), "c": np.array(each)} for each in (True, False)]
+    assert (tmp_path / "m.onnx_data").exists()
+    assert_close(run(child, model, feeds), runner_of(RUNTIME).run(result, Setup(), feeds))
 
 
 def test_the_report_page_is_offline_and_shows_names_as_text(browser, tmp_path):

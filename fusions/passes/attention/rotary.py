@@ -178,7 +178,8 @@ def rotate(m: Match, pairs: Pairs, cosines: ir.Value, sines: ir.Value) -> ir.Val
     tables = [reshape(m, table, (rows * tokens, half)) for table in tables]
     # The kernel wants a table with at least as many rows as tokens, which an empty batch lacks.
     as_one_sequence = rows != 1 and not m.sizes.positive(batch)
-    joined = as_one_sequence or not heads_first or _was_transposed(m, pairs.source)
+    is_free = tokens == 1 or not heads_first or _was_transposed(m, pairs.source)
+    joined = as_one_sequence or is_free
     source = join_heads(m, source) if joined else source
     if as_one_sequence:
         source = reshape(m, source, (1, batch * tokens, heads * width))

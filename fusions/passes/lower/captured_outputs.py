@@ -2,6 +2,7 @@ from functools import partial
 
 import onnx_ir as ir
 
+from fusions.analysis.operators import GQA
 from fusions.graph import FLOATS, Type, kind
 from fusions.rewrite import Editor, Match, Replacement, planner
 
@@ -13,7 +14,9 @@ def captured_output_copying(editor: Editor) -> None:
     outputs = editor.facts.model.graph.outputs
     for index in range(len(outputs)) if editor.target.graph_capture else ():
         node, op_type = outputs[index].producer(), _copier(editor, outputs[index].dtype)
-        if node is not None and op_type and (kind(node), len(node.inputs)) != (op_type, 2):
+        if node is None or (kind(node) == GQA and outputs[index].index()):
+            continue  # A present must stay in its past's buffer.
+        if op_type and (kind(node), len(node.inputs)) != (op_type, 2):
             editor.apply(node, partial(_copied, output=outputs[index], op_type=op_type))
 
 
