@@ -54,10 +54,14 @@ class Case:
     model: onnx.ModelProto
     dims: dict[str, int] = dataclasses.field(default_factory=dict)
     sizes: tuple[Sizes, ...] = SIZES
+    assume: tuple[str, ...] = ()
+
+    def optimized(self, ep, **options):
+        return fusions.optimize(self.model, ep, dims=self.dims, assume=self.assume, **options)
 
     @functools.cached_property
     def defaults(self):
-        return {ep: fusions.optimize(self.model, ep, dims=self.dims) for ep in DEFAULTS}
+        return {ep: self.optimized(ep) for ep in DEFAULTS}
 
     @functools.cached_property
     def truth(self):
@@ -82,6 +86,17 @@ def whole_models():
 
 
 @functools.cache
+def fast_decoders():
+    unpadded = [
+        Sizes(*each, padded=False) for each in ((1, 1, 0), (1, 1, 70), (1, 40, 3), (2, 1, 5))
+    ]
+    return [
+        Case("deep decoder", models.deep_decoder(), sizes=(*unpadded[:2], SIZES[1])),
+        Case("unpadded decoder", models.decoder(1), sizes=tuple(unpadded), assume=("no-padding",)),
+    ]
+
+
+@functools.cache
 def goldens():
     texts = {path.stem: path.read_text() for path in sorted(ROOT.glob("tests/golden/*.onnxtxt"))}
     return [
@@ -99,7 +114,7 @@ def broken_promises(case, backend, runner):
     """Describe each way in which a result of one model fails its user on a backend."""
     faults_of = _judge(case, backend, runner)
     ep = names.short(backend.provider)
-    aimed = fusions.optimize(case.model, ep, dims=case.dims, runtime=backend.runtime)
+    aimed = case.optimized(ep, runtime=backend.runtime)
     results = {f"--ep {ep}": result for ep, result in case.defaults.items()} | {"--runtime": aimed}
     for flags, result in results.items():
         must_run = result is aimed or is_promised(result.report, backend)

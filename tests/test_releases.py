@@ -11,6 +11,7 @@ from release_matrix import (
     Case,
     backends,
     broken_promises,
+    fast_decoders,
     goldens,
     is_promised,
     whole_models,
@@ -31,6 +32,7 @@ NEWEST_WEB = {"onnxruntime-web@1.31-js", "onnxruntime-web@1.31-webgpu"}
 OLDER_WEB = {f"onnxruntime-web@{x}" for x in ("1.20-cpu", "1.22-js", "1.23-webgpu", "1.26-webgpu")}
 BY_DEFAULT = {
     "test_whole_models": IN_PYTHON | OLDER_WEB | NEWEST_WEB,
+    "test_fast_decoders": IN_PYTHON | {f"onnxruntime-web@1.{x}" for x in ("22-js", "26-webgpu")},
     "test_quantized_weights": IN_PYTHON | OLDER_WEB,
     "test_goldens": IN_PYTHON,
     "test_hazards": IN_PYTHON | {"onnxruntime-web@1.31-js"},
@@ -65,6 +67,12 @@ def test_whole_models(backend, runner_of, request):
     if backend.package == WEB and not request.config.getoption("--all-releases"):
         cases = [Case("decoder", models.decoder(layers=1), sizes=SIZES[1::2])]
     faults = [x for case in cases for x in broken_promises(case, backend, runner)]
+    assert not faults, "\n".join(faults)
+
+
+def test_fast_decoders(backend, runner_of):
+    runner = runner_of(backend.runtime)
+    faults = [x for case in fast_decoders() for x in broken_promises(case, backend, runner)]
     assert not faults, "\n".join(faults)
 
 

@@ -167,6 +167,8 @@ def test_files_of_format_version_1_open(tmp_path, pytester):
 
     second = fusions.Report.from_json((STORED / "report-2.json").read_bytes())
     assert second.checks and second.conversion is None
+    third = fusions.Report.from_json((STORED / "report-3.json").read_bytes())
+    assert third.conversion.dtype == "fp16" and third.conversion.costs and third.hints == []
 
     again = fusions.optimize(STORED / "annotated.onnx", kernels=STORED / "webgpu.json")
     testing.assert_owners(again, BiasGelu="webgpu")

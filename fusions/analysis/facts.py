@@ -12,7 +12,7 @@ from fusions.analysis.fact import MAX_ITEMS, UNKNOWN, Fact, Site
 from fusions.analysis.items import ITEM_RULES
 from fusions.analysis.schemas import Signature, signature_of
 from fusions.analysis.shapes import SHAPE_RULES
-from fusions.analysis.sizes import Sizes
+from fusions.analysis.sizes import LONGEST, Sizes
 from fusions.graph import INTEGERS, Type, attribute, constant, kind, subgraphs
 from fusions.weights import Tensor
 from fusions.weights import dims as tensor_dims
@@ -144,6 +144,9 @@ class Facts(dict[ir.Value | None, Fact]):
                 shape = tuple(length((value.name or "", at)) for at in range(len(value.shape)))
                 fact = Fact(fact.dtype, shape)
                 self._shapes_seen.add(shape)
+                if any(isinstance(each, int) and each > 1 for each in shape):
+                    for each in shape:
+                        sizes.learn(each, high=LONGEST // 2)  # So a cache has room for a token.
             self.refine(value, fact)
             for new, old in zip(fact.shape or (), (earlier and earlier[value].shape) or ()):
                 assert earlier is not None

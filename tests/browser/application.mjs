@@ -6,14 +6,14 @@ const TEXTS = [
 ];
 const NEW_TOKENS = 6;
 
-export async function use(library, { root, name, subfolder, generates, device }) {
+export async function use(library, { root, name, subfolder, generates, device, texts }) {
   const { env, AutoModel, AutoModelForCausalLM, AutoTokenizer, mean_pooling } = library;
   Object.assign(env, { localModelPath: root, allowLocalModels: true, allowRemoteModels: false });
   Object.assign(env, { useBrowserCache: false, useWasmCache: false });
   try {
     const tokenizer = await AutoTokenizer.from_pretrained(name);
     if (generates) tokenizer.padding_side = "left";
-    const inputs = tokenizer(TEXTS, { padding: true });
+    const inputs = tokenizer(TEXTS.slice(-texts), { padding: true });
     const kind = generates ? AutoModelForCausalLM : AutoModel;
     const model = await kind.from_pretrained(name, { subfolder, device, dtype: "fp32" });
     const result = generates

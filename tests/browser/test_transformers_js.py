@@ -6,6 +6,7 @@
 import os
 from pathlib import Path
 
+import models
 import numpy as np
 import pytest
 from helpers import assert_close, command
@@ -41,3 +42,14 @@ def test_a_folder(export, installation, tmp_path):
                 assert got.tolist() == wanted.tolist(), (name, device)
             else:
                 assert_close([{"embeddings": wanted}], [{"embeddings": got}])
+
+
+def test_generation_with_each_fast_form(installation, tmp_path):
+    """One text takes the form for one token. Two are padded."""
+    original = small_decoder(tmp_path / "original", models.DEEP)
+    aimed = "--ep=webgpu", f"--runtime=transformers.js@{installation.version}", "--last-token"
+    for name, flags, counts in (("last", (), (1, 2)), ("unpadded", ["--assume=no-padding"], [1])):
+        assert command("optimize", original, tmp_path / name, *aimed, *flags).returncode == 0
+        for texts in counts:
+            got = installation.use(tmp_path / name, "webgpu", texts)
+            assert got.tolist() == installation.use(original, "cpu", texts).tolist(), (name, texts)

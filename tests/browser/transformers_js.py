@@ -45,7 +45,7 @@ class Installation:
         subprocess.run(line, check=True)
         self.version, self.folder = version, folder
 
-    def use(self, export, device):
+    def use(self, export, device, texts=2):
         """Return greedy tokens, or embeddings. The device `cpu` means Node; others, Chromium."""
         model = next(export.glob("**/model.onnx"))
         inputs = onnx.load(model, load_external_data=False).graph.input
@@ -54,6 +54,7 @@ class Installation:
             "subfolder": "/".join(model.parent.relative_to(export).parts),
             "generates": any(each.name.startswith("past") for each in inputs),
             "device": device,
+            "texts": texts,
         }
         reply = json.loads((self._in_node if device == "cpu" else self._in_page)(export, job))
         if "error" in reply:
@@ -86,12 +87,12 @@ def small_encoder(folder):
     return _export(model, {"model_type": "bert"}, folder)
 
 
-def small_decoder(folder):
-    model = models.decoder()
+def small_decoder(folder, layers=2):
+    model = models.decoder(layers)
     names = {
         f"{old}_l{layer}{kind[0]}": f"{new}.{layer}.{kind}"
         for old, new in (("past", "past_key_values"), ("present", "present"))
-        for layer in range(2)
+        for layer in range(layers)
         for kind in ("key", "value")
     }
     _rename(model, names)
@@ -100,7 +101,7 @@ def small_decoder(folder):
             0
         ].dim_param = "batch_size"  # It sizes a cache by this name.
     sizes = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
-    return _export(model, {"model_type": "llama", "num_hidden_layers": 2, **sizes}, folder)
+    return _export(model, {"model_type": "llama", "num_hidden_layers": layers, **sizes}, folder)
 
 
 def _rename(model, names):
