@@ -67,6 +67,7 @@ LEVEL_2: dict[str, set[str] | None] = {
     "SplitGeluFusion": {WEBGPU},
     "ChannelOrderFolding": {CPU, WEBGPU, JS},
     "ProjectionPacking": {WEBGPU, JS},
+    "PackedAttentionFusion": {CPU},
     "BiasAddFusion": {WEBGPU},
     "Repair": {WEBGPU, JS},
     "UploadGathering": {WEBGPU, JS},

@@ -84,7 +84,7 @@ ORDER: dict[Stage, tuple[str, ...]] = {
         "SplitGeluFusion",
         "ChannelOrderFolding",
     ),
-    Stage.PACK: ("ProjectionPacking", "BiasAddFusion"),
+    Stage.PACK: ("ProjectionPacking", "PackedAttentionFusion", "BiasAddFusion"),
     Stage.REPAIR: ("Repair",),
     Stage.GATHER: ("UploadGathering",),
     Stage.LAST: ("CapturedOutputCopying",),

@@ -36,11 +36,11 @@ def attention_bias_fusion(m: Match) -> Replacement:
 def _unbiased(m: Match, value: ir.Value) -> tuple[ir.Value, Array] | None:
     """Take the bias out of a value, or out of a whole that is split only for this kernel."""
     if (split := producer(value, "Split")) is None:
-        return _without_bias(m, value)
+        return without_bias(m, value)
     part = part_of(value, m.facts)
     if part is None or part.axis != 2 or any(sole_reader(v) is not m.root for v in split.outputs):
         return None
-    if (found := _without_bias(m, part.source)) is None:
+    if (found := without_bias(m, part.source)) is None:
         return None
     m.include(split)
     whole, bias = found
@@ -48,7 +48,7 @@ def _unbiased(m: Match, value: ir.Value) -> tuple[ir.Value, Array] | None:
     return piece, bias[part.start : part.start + part.length]
 
 
-def _without_bias(m: Match, total: ir.Value) -> tuple[ir.Value, Array] | None:
+def without_bias(m: Match, total: ir.Value) -> tuple[ir.Value, Array] | None:
     add = producer(total, "Add")
     if add is None or sole_reader(total) is None:
         return None
