@@ -13,6 +13,7 @@ from fusions.providers.loaders import loaders
 from fusions.providers.placement import OLDEST_RUNTIME
 from fusions.providers.releases import Release
 from fusions.rewrite import checks
+from fusions.rewrite.own_constants import separate_constants
 from fusions.rewrite.own_memory import protect_uploads
 from fusions.rewrite.workspace import Workspace
 from fusions.structure import check_arguments, put_in_order
@@ -54,6 +55,7 @@ def finish(workspace: Workspace, interface: Interface) -> Release | None:
     make_runnable(workspace)
     checks.add(workspace)
     protect_uploads(workspace)
+    separate_constants(workspace)
     try:
         put_in_order(model)
         check_arguments(model)

@@ -5,7 +5,7 @@ import functools
 import models
 import pytest
 from hazard_samples import SAMPLES
-from helpers import assert_close, feeds_for
+from helpers import assert_close, feeds_for, parse
 from release_matrix import (
     SIZES,
     Case,
@@ -33,6 +33,7 @@ OLDER_WEB = {f"onnxruntime-web@{x}" for x in ("1.20-cpu", "1.22-js", "1.23-webgp
 BY_DEFAULT = {
     "test_whole_models": IN_PYTHON | OLDER_WEB | NEWEST_WEB,
     "test_fast_decoders": IN_PYTHON | {f"onnxruntime-web@1.{x}" for x in ("22-js", "26-webgpu")},
+    "test_a_constant_on_both_sides": {"onnxruntime-web@1.23-webgpu"},
     "test_quantized_weights": IN_PYTHON | OLDER_WEB,
     "test_goldens": IN_PYTHON,
     "test_hazards": IN_PYTHON | {"onnxruntime-web@1.31-js"},
@@ -98,6 +99,17 @@ def test_quantized_weights(backend, dtype, runner_of):
             assert not runtime and (is_too_old or not is_promised(result.report, backend)), got[0]
         else:
             assert_close(session.run(encoded, Setup(), feeds), got, 1e-3)
+
+
+def test_a_constant_on_both_sides(backend, runner_of):
+    """The original has one for each side, and the same content in both."""
+    twos = ", ".join("2" * 32)
+    model = parse(f"""g (float[32] x) => (float[32] y, float[32] z)
+        <float[32] a = {{{twos}}}, float[32] b = {{{twos}}}>
+        {{ y = Add(x, a)  z = Mod <fmod = 1> (x, b) }}""")
+    case = Case("shared constant", model)
+    assert not list(broken_promises(case, backend, runner_of(backend.runtime)))
+    assert fusions.optimize(case.defaults["js"].model, "js").model == case.defaults["js"].model
 
 
 def test_goldens(backend, runner_of, request):

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fusions import weights
-from fusions.graph import Array, Type, array, attribute, constant, kind, operand, producer
+from fusions.graph import Array, Type, array, attribute, constant, kind, operand, operands, producer
 from fusions.lossy import matrices
 from fusions.lossy.matrices import BLOCK, Quantized
 from fusions.passes.repair.mending import mended
@@ -98,15 +98,12 @@ def _product(m: Match, as_bytes: bool) -> Replacement:
 
 
 def _codes(node: ir.Node) -> Tensor | None:
-    """A projection that is tied to a table reads it through a Transpose."""
-    value = operand(node, 1)
     if kind(node) == "ConvInteger":
-        return constant(value)
-    flip = producer(value, "Transpose")
-    tensor = constant(flip.inputs[0] if flip else value)
-    if tensor is None or len(tensor.shape) != 2:
+        return constant(operand(node, 1))
+    value, is_flipped = matrices.unflipped(operands(node)[1])
+    if (tensor := constant(value)) is None or len(tensor.shape) != 2:
         return None
-    return tensor if flip and attribute(flip, "perm", (1,))[0] else weights.transposed(tensor)
+    return tensor if is_flipped else weights.transposed(tensor)
 
 
 def _lookup(m: Match, as_bytes: bool) -> Replacement:

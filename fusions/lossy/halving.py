@@ -22,6 +22,7 @@ from fusions.graph import (
     sole_reader,
     subgraphs,
 )
+from fusions.lossy.matrices import unflipped
 from fusions.passes.lower.cut import Network
 from fusions.passes.operands import largest
 from fusions.providers.hazard import FP16_STATISTICS
@@ -133,8 +134,7 @@ def _is_long_average(editor: Editor, node: ir.Node) -> bool:
 
 
 def _matrix_shape(value: ir.Value) -> tuple[int, ...] | None:
-    flip = producer(value, "Transpose")
-    tensor = constant(flip.inputs[0] if flip else value)
+    tensor = constant(unflipped(value)[0])
     return None if tensor is None else weights.dims(tensor)
 
 

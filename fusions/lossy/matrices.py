@@ -56,15 +56,19 @@ class Quantized(NamedTuple):
     zeros: Tensor | None = None
 
 
+def unflipped(value: ir.Value) -> tuple[ir.Value, bool]:
+    """Look through the Transpose by which a projection reads the table that it is tied to."""
+    flip = producer(value, "Transpose")
+    is_flipped = flip is not None and attribute(flip, "perm", (1, 0)) == (1, 0)
+    return (operands(flip)[0], True) if flip and is_flipped else (value, False)
+
+
 def matrices(editor: Editor) -> list[Matrix]:
     found: dict[tuple[ir.Value, bool], Matrix] = {}
     for node in editor.nodes("MatMul", "Gather"):
         is_product = node.op_type == "MatMul"
-        value = operands(node)[is_product]
-        flip = producer(value, "Transpose") if is_product else None
-        if flip and attribute(flip, "perm", (1, 0))[:1] == (1,):
-            value = operands(flip)[0]
-        tensor, by_output = constant(value), flip is not None or not is_product
+        value, by_output = unflipped(operands(node)[1]) if is_product else (operands(node)[0], True)
+        tensor = constant(value)
         if tensor is None or attribute(node, "axis", 0) or len(tensor.shape) != 2:
             continue
         is_whole = weights.dims(tensor)[by_output] % (BLOCK // 2) == 0

@@ -25,6 +25,9 @@ _BETWEEN_KERNELS = """\
 The repair hides the upload's shape from the runtime, so that it gets memory of its own: an axis
 gets a name that nothing else has or, if all sizes are fixed, the tensor passes through a Compress.
 Where that would slow native WebGPU, a result for it stops on JSEP instead.
+
+In release 1.23, on both backends, a model does not load if the CPU and the GPU read the same
+constant of 128 bytes or more. The repair gives the CPU a copy.
 """
 
 

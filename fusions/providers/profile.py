@@ -62,6 +62,8 @@ class Profile:
     uploads_in_order: bool = True
     """If not, an upload can overtake kernels that still use the same memory, and a form that needs
     none there is preferred even where the profile is only a bystander."""
+    unshared_bytes: int | None = None
+    """A model does not load if the CPU and the device read one constant of this size or more."""
     veto: Callable[[ir.Node], str | None] = _no_veto
     """Why it turns down a node for which it has a kernel."""
 

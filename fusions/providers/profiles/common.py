@@ -24,6 +24,7 @@ from fusions.providers.hazard import (
     has_elements,
 )
 from fusions.providers.profile import Costs
+from fusions.providers.releases import Span
 
 PACKED_ATTENTION = fused("Attention")
 SKIP_LAYER_NORM, SKIP_RMS_NORM = SKIP_NORMS
@@ -47,6 +48,7 @@ HOST_OUTPUTS = frozenset({"Shape", "Size"})
 WEB_LIMITS = Limits(binding_bytes=128 << 20, buffers=8, longest_axis=2**28)
 """The least that the WebGPU standard allows a device."""
 WEB_COSTS = Costs(upload=2, readback=3, long_attention=384 * 384)
+UNSHARED_CONSTANTS = Span("1.23", "1.23"), {"unshared_bytes": 128}
 
 
 def web_veto(node: ir.Node) -> str | None:

@@ -18,5 +18,5 @@ PROFILE = Profile(
     host_outputs=common.HOST_OUTPUTS,
     leaves_shape_arithmetic=False,  # It prefers NHWC, so it is asked twice and takes all it can.
     veto=common.web_veto,
-    revisions=[(Span(last="1.20"), {"uploads_in_order": True})],
+    revisions=[(Span(last="1.20"), {"uploads_in_order": True}), common.UNSHARED_CONSTANTS],
 )

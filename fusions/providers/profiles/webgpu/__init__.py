@@ -27,6 +27,7 @@ PROFILE = Profile(
     int64_ops=_INT64_OPS,
     veto=common.web_veto,
     revisions=[
+        common.UNSHARED_CONSTANTS,
         (Span(last="1.23"), {"int64_ops": frozenset()}),
         (Span(last="1.31"), {"cpu_has_double": False}),  # The releases of onnxruntime-web.
     ],

@@ -1,0 +1,34 @@
+"""Give the CPU its own copy of a constant, where a runtime cannot share one with the device."""
+
+import onnx_ir as ir
+
+from fusions.graph import constant, graphs, initializer, uses
+from fusions.providers.placement import Placement
+from fusions.providers.target import Target
+from fusions.rewrite.workspace import Workspace
+
+
+def separate_constants(workspace: Workspace) -> None:
+    target = workspace.target
+    if not (workspace.journal.steps or target.is_device):
+        return
+    own = (each for each in target.bystanders if target.provider in (None, each.provider))
+    for profile in (*target.required, *own):
+        if profile.unshared_bytes is None or workspace.exposure.stops(profile):
+            continue
+        placement = Placement(Target(profile, [profile]), workspace.facts)
+        for graph in graphs(workspace.model.graph):
+            for value in list(graph.initializers.values()):
+                tensor = constant(value) if len(uses(value)) > 1 else None
+                if tensor is not None and tensor.nbytes >= profile.unshared_bytes:
+                    _separate(workspace, placement, graph, value)
+
+
+def _separate(workspace: Workspace, placement: Placement, graph: ir.Graph, value: ir.Value) -> None:
+    readers = [use for use in uses(value) if use[0].graph is graph]
+    on_host = [use for use in readers if not placement.reads_on_device(*use)]
+    if 0 < len(on_host) < len(readers) and (tensor := constant(value)) is not None:
+        copy = initializer(workspace.names.value(f"{value.name}/cpu"), tensor)
+        graph.register_initializer(copy)
+        for reader, index in on_host:
+            reader.replace_input_with(index, copy)
