@@ -73,32 +73,31 @@ def architectures():
         yield Race(name, _rivals(name) | ours, {"usual": model.sizes})
 
 
-def _converted(name, *tools):
-    """The results of `run.py conversions`."""
-    paths = {tool: conversions.path_of(name, tool) for tool in tools}
-    return {tool: (path, GPU) for tool, path in paths.items() if path.exists()}
-
-
 def dtypes():
+    """The results of `run.py conversions`."""
     for name in conversions.NAMES:
-        yield Race(name, _converted(name, *conversions.TOOLS), {"usual": DECODE})
+        paths = {tool: conversions.path_of(name, tool) for tool in conversions.TOOLS}
+        entries = {tool: (path, GPU) for tool, path in paths.items() if path.exists()}
+        yield Race(name, entries, {"usual": DECODE})
+
+
+def _labelled(**tools):
+    return {label: (conversions.path_of("smollm", tool), GPU) for label, tool in tools.items()}
 
 
 def builder():
-    """A token at each precision. The builder's result is also timed as we repair it."""
+    """A token at each precision."""
     for dtype in ("fp32", "q4f16"):
-        tools = f"fusions-{dtype}", f"fusions-{dtype}-unpadded", f"builder-{dtype}"
-        entries = dict(
-            zip(("fusions", "unpadded", "builder"), _converted("smollm", *tools).values())
-        )
-        entries["repaired"] = fusions.optimize(entries["builder"][0], WEBGPU).model, GPU
+        ours = f"fusions-{dtype}"
+        entries = _labelled(fusions=ours, unpadded=f"{ours}-unpadded", builder=f"builder-{dtype}")
         sizes = {"usual": DECODE, "cache 1,023": Sizes(past=1023, padded=False)}
-        yield Race(dtype, entries, sizes)
+        yield Race(dtype, entries, sizes, rounds=16)
 
 
 def prompt():
-    tools = "fusions-q4f16-last", "fusions-q4f16-both", "builder-q4f16", "builder-q4f16-last"
-    yield Race("q4f16", _converted("smollm", *tools), {"512 tokens": _GENERATE["prefill 512"]}, 4)
+    ours = _labelled(last="fusions-q4f16-last", both="fusions-q4f16-both")
+    theirs = _labelled(builder="builder-q4f16", pruned="builder-q4f16-last")
+    yield Race("q4f16", ours | theirs, {"512 tokens": _GENERATE["prefill 512"]}, rounds=4)
 
 
 def capture():

@@ -90,6 +90,20 @@ SUITE = {
     ),
 }
 
+
+@dataclasses.dataclass(frozen=True)
+class Converted(Model):
+    """A model of the suite, after the converter in `peers.py` that `source` names."""
+
+    task: str | None = None
+
+    def fetch(self) -> Path:
+        if not (path := CACHE / "exports" / self.folder / self.file).exists():
+            script, original = Path(__file__).with_name("peers.py"), SUITE[self.folder].fetch()
+            subprocess.run([sys.executable, script, self.source, original, path], check=True)
+        return path
+
+
 OTHERS = {
     "resnet50": Model("resnet50", "microsoft/resnet-50", "image-classification"),
     "wav2vec2": Model(
@@ -99,8 +113,8 @@ OTHERS = {
         sizes=Sizes(tokens=80_000),
         transformers=("bert", 12, 768),
     ),
-    "minilm-fp16": dataclasses.replace(SUITE["minilm"], file="onnx/model_fp16.onnx"),
-    "minilm-q4": dataclasses.replace(SUITE["minilm"], file="onnx/model_q4.onnx"),
+    "minilm-fp16": Converted("minilm", "fp16", file="fp16.onnx", transformers=("bert", 12, 384)),
+    "minilm-q4f16": Converted("minilm", "q4f16", file="q4f16.onnx", transformers=("bert", 12, 384)),
     "mpnet": Model(
         "mpnet",
         "sentence-transformers/all-mpnet-base-v2",

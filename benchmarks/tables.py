@@ -3,13 +3,26 @@
 import json
 import re
 import sys
+from collections import defaultdict
+from functools import partial
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 import matplotlib.pyplot as plt
+from conversions import TOOLS
 from peers import PEERS
+from suite import SUITE
+
+from fusions.providers.names import CPU, WEBGPU
 
 DOCS = Path(__file__).parent.parent / "docs"
+FURTHER = {"nvidia": "With `--adapter nvidia`", "device-only": "With `--device-only`"}
+TOKEN = {"Speed": ("fusions", "builder"), "Speed, unpadded": ("unpadded", "builder")}
+PROMPT = {
+    "Speed": ("last", "builder"),
+    "Against pruned": ("last", "pruned"),
+    "Both, against pruned": ("both", "pruned"),
+}
 
 
 def _best_peer(row):
@@ -21,24 +34,78 @@ def _speedup(row, label="fusions"):
     return row["timings"][_best_peer(row)]["median"] / row["timings"][label]["median"]
 
 
-def _latency(rows):
+def _mean(rows, label="fusions"):
+    return geometric_mean(_speedup(row, label) for row in rows)
+
+
+def _runs(rows):
+    """A file may hold several runs, one after the other."""
+    count = len({(row["race"], row["size"]) for row in rows})
+    return [rows[start : start + count] for start in range(0, len(rows), count)]
+
+
+def _title(row):
+    return row["race"] + f", {row['size']}" * (row["size"] != "usual")
+
+
+def _latency(rows, wrong):
+    """Of several runs, the one in which we do worst."""
+    rows, more = min(_runs(rows), key=_mean), rows[0]["timings"].keys() & FURTHER
     for row in rows:
-        times, best = row["timings"], _best_peer(row)
-        cells = {
-            "Model": row["race"] + f", {row['size']}" * (row["size"] != "usual"),
-            "Original": f"{times['original']['median']:.1f}",
-            "Best peer": f"{times[best]['median']:.1f} {best}",
-            "fusions": f"{times['fusions']['median']:.1f}",
-            "Speedup": f"**{_speedup(row):.2f}x**",
+        best = _best_peer(row)
+        times = {
+            label: f"{row['timings'][label]['median']:.1f}" + "†" * ((row["race"], label) in wrong)
+            for label in ("original", best, "fusions")
         }
-        if "nvidia" in times:
-            cells["With `--adapter nvidia`"] = f"{_speedup(row, 'nvidia'):.2f}x"
-        if "device-only" in times:
-            cells["With `--device-only`"] = f"{_speedup(row, 'device-only'):.2f}x"
-        if "nvidia" in times and row["size"] == "usual":
-            firsts = times[best]["first"], times["fusions"]["first"]
-            cells["First result: peer, ours"] = "{:,.0f}, {:,.0f}".format(*firsts)
-        yield cells
+        yield {
+            "Model": _title(row),
+            "Original": times["original"],
+            "Best peer": f"{times[best]} {best}",
+            "fusions": times["fusions"],
+            "Speedup": f"**{_speedup(row):.2f}x**",
+            **{FURTHER[label]: f"{_speedup(row, label):.2f}x" for label in more},
+        }
+    if [row["race"] for row in rows] == list(SUITE):
+        blank = dict.fromkeys(("Original", "Best peer", "fusions"), "")
+        means = {FURTHER[label]: f"{_mean(rows, label):.2f}x" for label in more}
+        yield {"Model": "Geometric mean", **blank, "Speedup": f"**{_mean(rows):.2f}x**", **means}
+
+
+def _against(rows, ratios):
+    """Each entry's median time over the runs, and the lowest that some ratios of them came to."""
+    for samples in zip(*_runs(rows)):
+        runs = [{k: v["median"] for k, v in row["timings"].items()} for row in samples]
+        times = {label: f"{median(run[label] for run in runs):.1f}" for label in runs[0]}
+        lowest = {k: min(run[b] / run[a] for run in runs) for k, (a, b) in ratios.items()}
+        yield {"": _title(samples[0]), **times, **{k: f"**{v:.2f}x**" for k, v in lowest.items()}}
+
+
+def _first(rows):
+    samples = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        for label, timing in row["timings"].items():
+            samples[row["race"]][label].append(timing["first"])
+    for name, by_label in samples.items():
+        yield {"Model": name, **{k: f"{median(v):,.0f}" for k, v in by_label.items()}}
+
+
+def _conversions(rows):
+    for row in (row for row in rows if row["tool"] in TOOLS):
+        errors = {
+            title: "{:.2g}, {:.0%}".format(*row[provider]) if provider in row else ""
+            for title, provider in (("Error on the CPU", CPU), ("On WebGPU", WEBGPU))
+        }
+        yield {
+            "Model": row["model"],
+            "Tool and type": row["tool"].replace("-", ", "),
+            "MB": f"{row['size']:.1f}",
+            **errors,
+            "The tool": _cost(row),
+        }
+
+
+def _cost(spent):
+    return f"{spent['seconds']:.1f} s, {spent['megabytes']:,.0f} MB"
 
 
 def _passes(rows):
@@ -56,7 +123,7 @@ def _tool(rows):
         ours = seconds.pop("fusions")
         yield {
             "Model": f"{row['model']}, {row['megabytes']:.0f} MB",
-            **{k: f"{v['seconds']:.1f} s, {v['megabytes']:,.0f} MB" for k, v in tools.items()},
+            **{name: _cost(spent) for name, spent in tools.items()},
             "Against onnxsim": f"**{seconds['onnxsim'] / ours:.1f}x**",
             "Against the fastest": f"{min(seconds.values()) / ours:.1f}x",
         }
@@ -90,8 +157,7 @@ def _chart(rows):
     axes.bar_label(bars, fmt="%.2fx", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
-    mean = geometric_mean(map(_speedup, rows))
-    axes.set_xlabel(f"Speedup over the best peer on WebGPU (geometric mean {mean:.2f}x)")
+    axes.set_xlabel(f"Speedup over the best peer in Chromium (geometric mean {_mean(rows):.2f}x)")
     figure.savefig(DOCS / "speedup.svg", metadata={"Date": None, "Creator": None})
 
 
@@ -100,18 +166,26 @@ def main(folder):
         path.stem: [json.loads(line) for line in path.read_text().splitlines()]
         for path in folder.glob("*.jsonl")
     }
-    suite = results.pop("suite", [])
-    usual = [row for row in suite if row["size"] == "usual"]
-    results |= {"suite": usual, "sizes": [row for row in suite if row not in usual]}
-    forms = {"passes": _passes, "tool": _tool, "counts": _counts, "scaling": _scaling}
-    tables = {name: forms.get(name, _latency)(rows) for name, rows in results.items() if rows}
+    wrong = {
+        (row["race"], label)
+        for row in results.pop("values", [])
+        for label, faults in row["faults"].items()
+        if all(faults.values())
+    }
+    forms = {
+        "builder": partial(_against, ratios=TOKEN),
+        "prompt": partial(_against, ratios=PROMPT),
+        "dtypes": partial(_against, ratios={}),
+        **{f.__name__[1:]: f for f in (_first, _conversions, _passes, _tool, _counts, _scaling)},
+    }
     page = DOCS / "benchmarks.md"
     text = page.read_text()
-    for name, rows in tables.items():
-        text = re.sub(rf"(?<=<!-- {name} -->\n\n)(\|.*\n)*", _markdown(list(rows)), text)
+    for name, rows in results.items():
+        form = forms.get(name.removesuffix("-python"), partial(_latency, wrong=wrong))
+        text = re.sub(rf"(?<=<!-- {name} -->\n\n)(\|.*\n)*", _markdown(list(form(rows))), text)
     page.write_text(text)
-    if usual:
-        _chart(usual)
+    if "suite" in results:
+        _chart(min(_runs(results["suite"]), key=_mean))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import onnx
@@ -36,25 +37,29 @@ def _fusions(source, result):
     return measure(sys.executable, "-m", "fusions", "optimize", source, result, "--ep", "webgpu")
 
 
+def _sample(name, tool):
+    source, result = MODELS[name].fetch(), result_path(name, tool)
+    source.read_bytes()  # No tool pays for a cold disk.
+    result.parent.mkdir(parents=True, exist_ok=True)
+    for old in result.parent.glob(f"{result.name}*"):
+        old.unlink()
+    os.sync()
+    if tool == "fusions":
+        return _fusions(source, result)
+    peers = Path(__file__).with_name("peers.py")
+    return measure(sys.executable, peers, tool, source, result, *MODELS[name].transformers)
+
+
 def beside_peers(names):
     """Also leaves each tool's result in the cache, for the other measurements."""
-    peers = Path(__file__).with_name("peers.py")
     for name in names:
-        source, tools = MODELS[name].fetch(), {}
-        source.read_bytes()  # No tool pays for a cold disk.
-        result_path(name, "").parent.mkdir(parents=True, exist_ok=True)
-        for tool in ("fusions", *PEERS):
-            result = result_path(name, tool)
-            result.unlink(missing_ok=True)
-            os.sync()
-            hints = MODELS[name].transformers
-            ours = tool == "fusions"
-            tools[tool] = (
-                _fusions(source, result)
-                if ours
-                else measure(sys.executable, peers, tool, source, result, *hints)
-            )
-        yield {"model": name, "megabytes": source.stat().st_size / 1e6, "tools": tools}
+        samples = defaultdict(list)
+        for tool in ("fusions", *PEERS, *("fusions", "onnxsim") * 2):
+            samples[tool] += filter(None, [_sample(name, tool)])
+        ranked = {k: sorted(v, key=lambda each: each["seconds"]) for k, v in samples.items()}
+        tools = {tool: spent[len(spent) // 2] if spent else None for tool, spent in ranked.items()}
+        size = MODELS[name].fetch().stat().st_size
+        yield {"model": name, "megabytes": size / 1e6, "tools": tools}
 
 
 def scaling():
