@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, Unpack, overload
 
 import onnx_ir as ir
 
@@ -19,15 +19,13 @@ from fusions.providers.placement import named_like
 from fusions.report.data import Report
 from fusions.results import FolderResult, Result
 
-M = TypeVar("M")
-
 
 @overload
 def optimize(
     model: PathLike, ep: str | None = None, *, verify: Any = False, **options: Unpack[Options]
 ) -> Any: ...
 @overload
-def optimize(
+def optimize[M](
     model: M, ep: str | None = None, *, verify: Any = False, **options: Unpack[Options]
 ) -> Result[M]: ...
 def optimize(

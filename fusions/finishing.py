@@ -9,7 +9,7 @@ from fusions.analysis.schemas import signature_of
 from fusions.errors import CheckError, ModelError
 from fusions.pipeline import lower_attention
 from fusions.providers.compatibility import oldest_runtime
-from fusions.providers.loaders import loaders
+from fusions.providers.loaders import loader_of
 from fusions.providers.placement import OLDEST_RUNTIME
 from fusions.providers.releases import Release
 from fusions.rewrite import checks
@@ -86,7 +86,7 @@ def _lower_ir_version(workspace: Workspace) -> None:
     """Exporters state the newest that their onnx knows, and old runtimes refuse the file for it."""
     model, target = workspace.model, workspace.target
     asked = target.fallbacks if target.runtimes else [*target.fallbacks, *target.bystanders]
-    readable = [loaders()[each.release].ir_version for each in asked if each.release]
+    readable = [loader_of(each.release).ir_version for each in asked if each.release]
     if (
         not readable
         or model.ir_version <= min(readable)

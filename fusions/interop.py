@@ -4,7 +4,7 @@ import copy
 import os
 import sys
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -18,8 +18,8 @@ from fusions.files.text import text_format_of
 from fusions.structure import check_arguments, put_in_order
 from fusions.weights import Stored, Tensor
 
-PathLike: TypeAlias = str | os.PathLike[str]
-ModelLike: TypeAlias = Any
+type PathLike = str | os.PathLike[str]
+type ModelLike = Any
 """A path, an `onnx.ModelProto`, an onnx-ir model or a graphsurgeon graph."""
 
 

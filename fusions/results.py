@@ -4,7 +4,6 @@ import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Generic, TypeVar
 
 import onnx_ir as ir
 
@@ -16,13 +15,11 @@ from fusions.interop import PathLike
 from fusions.lossy.dtypes import DTYPES
 from fusions.report.data import Report
 
-M = TypeVar("M")
-
 _CONFIG = Path("config.json")
 
 
 @dataclasses.dataclass(frozen=True)
-class Result(Generic[M]):
+class Result[M]:
     model: M
     """Of the kind that was given; an onnx-ir model for a path."""
     report: Report

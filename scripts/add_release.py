@@ -3,8 +3,8 @@
     python scripts/add_release.py onnxruntime@1.33.0 onnxruntime-web@1.33.0
 
 Name the Python package of a release before its web package. The release that is installed also
-gives the signatures of the runtime's own operators, and the WebGPU plugin's kernels, which need
-an adapter.
+gives the signatures of the runtime's own operators, and the kernels of the installed WebGPU
+plugin, which need an adapter.
 """
 
 import json
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from fusions.analysis import schemas
 from fusions.providers import history, loaders, names
-from fusions.providers.releases import PYTHON, Release, Runtime
+from fusions.providers.releases import PLUGIN, PYTHON, Release, Runtime, release_of_plugin
 from fusions.runtime import capture, packages
 from fusions.runtime.child import Child
 from fusions.runtime.web import capture as web_capture
@@ -46,7 +46,8 @@ def add_python(runtime):
         (TABLES / "loaders.json").write_text(loaders.dumps(every))
         loaders.loaders.cache_clear()
         if installed:
-            store(runtime.release, child(capture.kernel_table, names.WEBGPU))
+            plugin = release_of_plugin(metadata.version(PLUGIN))
+            store(plugin, child(capture.kernel_table, names.WEBGPU))
             store_schemas(child(capture.own_schemas))
 
 

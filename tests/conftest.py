@@ -7,7 +7,8 @@ import pytest
 from fusions.errors import RunError
 from fusions.providers import history
 from fusions.providers.names import CPU, JS, WEBGPU
-from fusions.providers.releases import PYTHON, WEB
+from fusions.providers.releases import PLUGIN, PYTHON, WEB, release_of_plugin
+from fusions.providers.target import Target
 from fusions.runtime import packages, session
 from fusions.runtime.child import Child
 from fusions.runtime.local import Local
@@ -45,6 +46,20 @@ def webgpu(child):
     except RunError as error:
         unavailable(f"WebGPU cannot run here: {error}")
     return child
+
+
+@pytest.fixture(scope="session")
+def plugin_runtime(webgpu):
+    """The `runtime` that places nodes by the kernels of the installed plugin."""
+    return f"{PYTHON}@{release_of_plugin(metadata.version(PLUGIN))}"
+
+
+@pytest.fixture(scope="session")
+def older_plugin(webgpu):
+    """A `Runner` on the plugin whose kernels default results are placed by."""
+    version = captured(WEBGPU, PLUGIN)[str(Target.create("webgpu").main.release)]
+    with Local(packages.python_package(version, PLUGIN)) as runner:
+        yield runner
 
 
 @pytest.fixture(scope="session")

@@ -49,6 +49,11 @@ class Sample(NamedTuple):
         return "# Some adapters compute it rightly" in self.text
 
     @property
+    def needs_older_plugin(self):
+        """Other forms may fail still, so its hazard has not been ended."""
+        return "# Plugin 0.6 computes this model rightly." in self.text
+
+    @property
     def is_repaired(self):
         """Whether `optimize` is to take the hazard out of the sample."""
         (found,) = {

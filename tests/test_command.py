@@ -26,7 +26,7 @@ def test_the_summary_is_plain_when_piped_and_the_report_opens_again(tmp_path):
     done = command("optimize", source, tmp_path / "out.onnx", *flags)
     assert (done.returncode, done.stderr) == (0, "")
     assert "2 BiasGelu" in done.stdout and "\x1b" not in done.stdout
-    assert json.loads(report.read_bytes())["version"] == 3
+    assert json.loads(report.read_bytes())["version"] == 4
     assert (
         fusions.Report.from_json(report.read_bytes()) == fusions.optimize(source, "webgpu").report
     )

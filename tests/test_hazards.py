@@ -50,9 +50,16 @@ def test_the_sample_has_its_hazard(sample):
 @pytest.mark.parametrize("sample", ON_THE_PLUGIN)
 def test_the_plugin_fails_as_stated_and_not_after_optimize(sample, plugin):
     outcome = sample.outcome(plugin)
-    assert sample.is_specific(outcome) or sample.needs_other_adapter, outcome
+    is_excused = sample.needs_other_adapter or (sample.needs_older_plugin and outcome is None)
+    assert sample.is_specific(outcome) or is_excused, outcome
     if sample.is_repaired:
         assert sample.outcome(plugin, fusions.optimize(sample.case.model, "webgpu").model) is None
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("sample", [each for each in SAMPLES if each.needs_older_plugin], ids=str)
+def test_the_older_plugin_fails_as_stated(sample, older_plugin):
+    assert sample.is_specific(sample.outcome(older_plugin))
 
 
 @pytest.mark.parametrize("sample", [each for each in SAMPLES if each.is_repaired], ids=str)

@@ -57,7 +57,7 @@ def test_the_shipped_webgpu_table_is_the_runtimes(webgpu):
 
 
 @pytest.mark.parametrize("int64", [False, True])
-def test_int64_placement_is_the_runtimes(int64, webgpu, tmp_path):
+def test_int64_placement_is_the_runtimes(int64, webgpu, plugin_runtime, tmp_path):
     calls = [
         f"{op}(x, x)"
         for op in (
@@ -91,7 +91,7 @@ def test_int64_placement_is_the_runtimes(int64, webgpu, tmp_path):
         "Transpose(x)",
         "CumSum(x, k)",
         "Shape(x)",
-        "Neg(x)",
+        *("Neg(x)", "Abs(x)", "Sign(x)"),
         "Flatten(x)",
         "Identity(x)",
     ]
@@ -99,7 +99,9 @@ def test_int64_placement_is_the_runtimes(int64, webgpu, tmp_path):
     body = "\n".join(f"[n{i}] y{i} = {call}" for i, call in enumerate(calls))
     outputs = ", ".join(f"y{i}" for i in range(len(calls)))
     model = parse(f"g (int64[N] x, int64[1] s, int64 k, bool[N] c) => ({outputs}) {{ {body} }}")
-    report = fusions.explain(model, "webgpu", all_nodes=True, enable_int64=int64)
+    report = fusions.explain(
+        model, "webgpu", all_nodes=True, enable_int64=int64, runtime=plugin_runtime
+    )
     real = webgpu(
         trace.assignment, saved(model, tmp_path / "m.onnx"), Setup(WEBGPU, enable_int64=int64)
     )

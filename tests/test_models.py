@@ -47,9 +47,13 @@ def test_values_on_webgpu(build, int64, webgpu):
 @BOTH
 @pytest.mark.parametrize("int64", [False, True])
 @pytest.mark.parametrize("optimized", [False, True])
-def test_owners_and_copies_are_the_runtimes(build, int64, optimized, webgpu, tmp_path):
+def test_owners_and_copies_are_the_runtimes(
+    build, int64, optimized, webgpu, plugin_runtime, tmp_path
+):
     model = fusions.optimize(build(), "webgpu", enable_int64=int64).model if optimized else build()
-    report = fusions.explain(model, "webgpu", all_nodes=True, enable_int64=int64)
+    report = fusions.explain(
+        model, "webgpu", all_nodes=True, enable_int64=int64, runtime=plugin_runtime
+    )
     real = webgpu(
         trace.assignment, saved(model, tmp_path / "m.onnx"), Setup(WEBGPU, enable_int64=int64)
     )

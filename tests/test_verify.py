@@ -177,11 +177,13 @@ def test_outputs_that_say_nothing_verify_nothing(body):
 
 
 def test_the_first_node_that_the_provider_gets_wrong_is_named_and_written(webgpu, tmp_path):
-    text = """g (float[N,15,8,8] x, float[4,15,3,3] W) => (y)
-        { a = Tanh(x)  [faulty] c = Conv(a, W)  y = Relu(c) }"""
+    text = """g (float[N,8] x) => (y)
+        <int64[1] s = {5}, int64[1] e = {2}, int64[1] axis = {1}, int64[1] step = {-1}>
+        { a = Tanh(x)  [faulty] c = Slice(a, s, e, axis, step)  y = Relu(c) }"""
     original, result = saved(parse(text), tmp_path / "a.onnx"), tmp_path / "b.onnx"
     assert "Repaired faulty" in command("optimize", original, result, "--ep", "webgpu").stdout
     fault = tmp_path / "fault.onnx"
     done = command("verify", original, result, "--ep", "webgpu", "--write-fault", fault)
-    assert done.returncode == 0 and "goes wrong is 'faulty' (Conv)" in " ".join(done.stdout.split())
-    assert [node.op_type for node in onnx.load(fault).graph.node] == ["Conv"]
+    assert done.returncode == 0
+    assert "goes wrong is 'faulty' (Slice)" in " ".join(done.stdout.split())
+    assert [node.op_type for node in onnx.load(fault).graph.node] == ["Slice"]

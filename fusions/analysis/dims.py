@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from typing import TypeAlias
 
 
 class Unknowable(Exception):
@@ -33,8 +32,8 @@ class Atom:
         return self.name or f"?{self.index}"
 
 
-Monomial: TypeAlias = tuple[Atom, ...]
-Terms: TypeAlias = dict[Monomial, int]
+type Monomial = tuple[Atom, ...]
+type Terms = dict[Monomial, int]
 
 
 class Expr:
@@ -78,8 +77,8 @@ class Expr:
         return " + ".join(term(*each) for each in ordered_terms(self))
 
 
-Dim: TypeAlias = int | Expr
-Shape: TypeAlias = tuple[Dim, ...]
+type Dim = int | Expr
+type Shape = tuple[Dim, ...]
 
 
 @functools.lru_cache(maxsize=4096)  # The layers of a model do the same arithmetic.

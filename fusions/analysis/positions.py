@@ -4,7 +4,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -18,7 +17,6 @@ from fusions.analysis.shapes import slice_bounds
 from fusions.analysis.views import permutation
 from fusions.graph import Type, array, kind, operands
 
-E = TypeVar("E")
 RING: dict[str, Callable[..., Dim]] = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -42,7 +40,7 @@ def lost() -> Dim:
     return dims.of(Atom(-1, ""))
 
 
-class Reader(Generic[E]):
+class Reader[E]:
     """Follows a position back through the operators that only move elements."""
 
     def __init__(self, facts: Facts) -> None:

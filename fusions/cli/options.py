@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -13,7 +13,6 @@ from fusions.errors import OptionError
 if TYPE_CHECKING:
     from fusions.options import Options
 
-T = TypeVar("T")
 Repeated = list[str] | None
 
 Ep = Annotated[
@@ -61,7 +60,7 @@ Inputs = Annotated[
 ]
 
 
-def pairs(flag: str, given: Repeated, parse: Callable[[str], T]) -> dict[str, T]:
+def pairs[T](flag: str, given: Repeated, parse: Callable[[str], T]) -> dict[str, T]:
     found = {}
     for text in given or ():
         name, _, value = text.rpartition("=")

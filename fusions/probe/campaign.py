@@ -20,9 +20,9 @@ from fusions.probe.dice import Dice
 from fusions.probe.generator import Generator
 from fusions.probe.shrink import shrunk
 from fusions.probe.trial import Afterwards, Fault, Trial
-from fusions.providers.loaders import loaders
+from fusions.providers.loaders import loader_of
 from fusions.providers.profiles import profile_of
-from fusions.providers.releases import Release
+from fusions.providers.releases import Release, release_of_plugin
 from fusions.providers.target import Target
 from fusions.runtime.places import Invite, Place, Wishes, local
 from fusions.runtime.runner import Feed, Outcome
@@ -131,7 +131,7 @@ class _Campaign:
         self._plan, self._trial = plan, trial
         table, release = trial.profile.whole_table(), trial.profile.release
         assert table is not None and release is not None
-        opset, fp16 = loaders()[release].opset, has_fp16(trial.device)
+        opset, fp16 = loader_of(release).opset, has_fp16(trial.device)
         self._generator = Generator(table, opset, fp16=fp16, only=plan.ops)
         self.findings = Findings(where if fp16 else f"{where}, no fp16", self._generator.uncovered)
 
@@ -197,6 +197,8 @@ def has_fp16(device: Place) -> bool:
 
 def _release(where: str) -> Release:
     """Read the runtime's release from a runner's description of itself."""
+    if plugin := re.search(r"plugin (\d+\.\d+)", where):
+        return release_of_plugin(plugin[1])
     found = re.search(r"onnxruntime\S* (\d+\.\d+)", where)
     assert found is not None
     return Release.of(found[1])

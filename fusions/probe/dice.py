@@ -2,9 +2,6 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 class Dice:
@@ -24,11 +21,11 @@ class Dice:
         self.rolled.append(choice)
         return choice
 
-    def among(self, options: Iterable[T]) -> T:
+    def among[T](self, options: Iterable[T]) -> T:
         listed = list(options)
         return listed[self.weighted([1] * len(listed))]
 
-    def pick(self, *options: T) -> T:
+    def pick[T](self, *options: T) -> T:
         return self.among(options)
 
     def between(self, low: int, high: int) -> int:
@@ -37,9 +34,9 @@ class Dice:
     def chance(self, probability: float = 0.5) -> bool:
         return bool(self.weighted([1 - probability, probability]))
 
-    def maybe(self, thing: T, probability: float = 0.5) -> T | None:
+    def maybe[T](self, thing: T, probability: float = 0.5) -> T | None:
         return thing if self.chance(probability) else None
 
-    def shuffled(self, things: Iterable[T]) -> list[T]:
+    def shuffled[T](self, things: Iterable[T]) -> list[T]:
         rest = list(things)
         return [rest.pop(self.between(0, left - 1)) for left in range(len(rest), 0, -1)]

@@ -40,6 +40,11 @@ def loaders() -> dict[Release, Loader]:
     return found
 
 
+def loader_of(release: Release) -> Loader:
+    """A plugin that is ahead of ONNX Runtime is loaded by the newest release."""
+    return loaders()[min(release, max(loaders()))]
+
+
 def dumps(every: dict[Release, Loader]) -> str:
     stored, before = {}, dict[str, str]()
     for release, loader in sorted(every.items()):

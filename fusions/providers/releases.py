@@ -6,6 +6,7 @@ from typing import NamedTuple
 from fusions.errors import OptionError, unknown
 
 PYTHON, WEB, TRANSFORMERS = "onnxruntime", "onnxruntime-web", "transformers.js"
+PLUGIN = "onnxruntime-ep-webgpu"
 _PACKAGES = {name: name for name in (PYTHON, WEB, TRANSFORMERS)}
 _PACKAGES |= {"onnxruntime-node": PYTHON, "@huggingface/transformers": TRANSFORMERS}
 
@@ -26,6 +27,11 @@ class Release(NamedTuple):
 
 
 OLDEST = Release(1, 20)
+
+
+def release_of_plugin(version: str) -> Release:
+    """The plugin has numbers of its own, and can be ahead of the newest ONNX Runtime."""
+    return Release(1, 27 + Release.of(version).minor)
 
 
 class Span(NamedTuple):
@@ -67,6 +73,7 @@ TRANSFORMERS_JS = {
     Release(4, 0): _brought("1.24", "1.24", "1.25"),
     Release(4, 1): _brought("1.24", "1.25", "1.26"),
     Release(4, 3): _brought("1.30", "1.30", "1.31"),
+    Release(4, 4): _brought("1.31", "1.31"),
 }
 """Each entry holds until the next. The last is the newest release that is known."""
 

@@ -11,7 +11,7 @@ from fusions.analysis.operators import OWN_DOMAIN
 from fusions.analysis.schemas import Signature, signature_of, type_name
 from fusions.graph import FLOATS, MICROSOFT, Type, operands
 from fusions.providers.kernels import Kernel
-from fusions.providers.loaders import loaders
+from fusions.providers.loaders import loader_of
 from fusions.providers.names import short
 from fusions.providers.profile import Profile
 
@@ -68,7 +68,7 @@ class Support:
         """Say why a release of the runtime could not load a node for any provider."""
         if cpu.release is None or node.domain != MICROSOFT:
             return None
-        return loaders()[cpu.release].objection(node)
+        return loader_of(cpu.release).objection(node)
 
     def objection(self, cpu: Profile, node: ir.Node) -> str | None:
         """Say why a release of the runtime could not load a node, or run it on the CPU."""

@@ -125,7 +125,7 @@ class Target:
         if self.main is not None and provider == self.provider:
             return self.main
         known = (each for each in reversed(self.required) if each.provider == provider)
-        return next(known, None) or _every_release(provider)[-1]
+        return next(known, None) or _newest(provider)
 
     def limits_of(self, profile: Profile) -> Limits:
         if self.binding_limit is None or profile.limits.binding_bytes is None:
@@ -152,8 +152,9 @@ def _profiles(
     supported = [*cpu, *native, *jsep]
     if provider is None:
         return None, [], supported
-    main = _every_release(provider)[-1]
-    by_default = {names.WEBGPU: [main, cpu[-1]], names.JS: supported, names.CPU: cpu}
+    main = _newest(provider)
+    from_main = [each for each in native if _age(each) >= _age(main)]
+    by_default = {names.WEBGPU: [*from_main, cpu[-1]], names.JS: supported, names.CPU: cpu}
     if provider not in by_default:  # No browser has this provider, or runs what was made for it.
         return main, [main, *cpu], []
     return main, by_default[provider], [p for p in supported if p not in by_default[provider]]
@@ -199,6 +200,12 @@ def _releases_in(runtime: Runtime) -> tuple[list[Release], list[Release]]:
 def _every_release(provider: str) -> list[Profile]:
     profile = profile_of(provider)
     return [profile.at(release) for release in profile.releases] or [profile]
+
+
+def _newest(provider: str) -> Profile:
+    """A plugin that is ahead of ONNX Runtime's own releases has kernels that no browser has yet."""
+    newest = PROFILES[names.CPU].releases[-1]
+    return [each for each in _every_release(provider) if _age(each) <= newest][-1]
 
 
 def _age(profile: Profile) -> Release:

@@ -1,7 +1,6 @@
 """What a rule is given: the match, what is known about it, and the means to replace it."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import TypeVar
 
 import onnx_ir as ir
 
@@ -20,8 +19,6 @@ from fusions.rewrite.refusal import Refusal
 from fusions.rewrite.witnesses import Witness
 from fusions.rewrite.workspace import Position, Workspace
 from fusions.weights import Tensor
-
-T = TypeVar("T")
 
 Proposal = ir.Value | Mapping[ir.Value, ir.Value]
 Replacement = Proposal | None
@@ -81,7 +78,7 @@ class Match(Builder):
         if not condition:
             raise Refusal(reason)
 
-    def need(self, thing: T | None, reason: str) -> T:
+    def need[T](self, thing: T | None, reason: str) -> T:
         if thing is None:
             raise Refusal(reason)
         return thing

@@ -17,6 +17,7 @@ from fusions.installed import onnxruntime
 from fusions.providers.kernels import OPEN, Kernel, KernelTable
 from fusions.providers.loaders import Loader
 from fusions.providers.names import WEBGPU
+from fusions.providers.releases import PLUGIN
 from fusions.runtime.runner import Setup
 from fusions.runtime.session import check_available, open_session
 
@@ -25,7 +26,7 @@ def kernel_table(provider: str) -> KernelTable:
     check_available(provider)
     source = {"onnxruntime": onnxruntime().__version__}
     if provider == WEBGPU:
-        source["onnxruntime-ep-webgpu"] = metadata.version("onnxruntime-ep-webgpu")
+        source[PLUGIN] = metadata.version(PLUGIN)
         definitions = _registry().get_registered_ep_kernel_defs(provider)
     else:
         definitions = [

@@ -8,12 +8,9 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
-from typing import ParamSpec, Self, TypeVar
+from typing import Self
 
 from fusions.errors import FusionsError, RunError
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 _SERVE = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
@@ -27,7 +24,7 @@ class Child:
         self._process: subprocess.Popen[bytes] | None = None
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
 
-    def __call__(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+    def __call__[**P, R](self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Run a module-level function. Whatever goes wrong there is a `RunError` here."""
         if self._process is None:
             command = [sys.executable, "-c", _SERVE, *self._path]

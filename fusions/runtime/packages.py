@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -12,8 +13,8 @@ from pathlib import Path
 import platformdirs
 
 from fusions.errors import RunError
+from fusions.providers.releases import PYTHON, WEB
 
-WEB = "onnxruntime-web"
 TRANSFORMERS = "@huggingface/transformers"
 
 
@@ -21,11 +22,13 @@ def cache() -> Path:
     return Path(os.environ.get("FUSIONS_CACHE") or platformdirs.user_cache_dir("fusions"))
 
 
-def python_package(version: str) -> Path:
+def python_package(version: str, name: str = PYTHON) -> Path:
     """Return a folder to put first on `sys.path`. A version such as 1.21 means its last patch."""
-    wanted = f"onnxruntime=={version}{'.*' if version.count('.') < 2 else ''}"
+    wanted = f"{name}=={version}{'.*' if version.count('.') < 2 else ''}"
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", wanted]
-    return _cached(f"onnxruntime-{version}", lambda to: _call(*install, "--target", to))
+    python = sysconfig.get_python_version()
+    what = f"{name} {version} for Python {python}"
+    return _cached(what.replace(" ", "-"), lambda to: _call(what, *install, "--target", to))
 
 
 def web_package(version: str) -> Path:
@@ -75,12 +78,12 @@ def _cached(name: str, fetch: Callable[[Path], object]) -> Path:
 def _npm(*arguments: str | Path) -> str:
     if (npm := shutil.which("npm")) is None:
         raise RunError(f"npm is needed to fetch {WEB}; install Node.js")
-    return _call(npm, *arguments)
+    return _call("that release of the runtime", npm, *arguments)
 
 
-def _call(*command: str | Path) -> str:
+def _call(what: str, *command: str | Path) -> str:
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         cause = " ".join(done.stderr.split())[-300:]
-        raise RunError(f"cannot fetch that release of the runtime: {cause}")
+        raise RunError(f"cannot fetch {what}: {cause}")
     return done.stdout

@@ -13,6 +13,7 @@ import onnx
 from fusions.errors import RunError
 from fusions.installed import onnxruntime
 from fusions.providers.names import WEBGPU, short
+from fusions.providers.releases import PLUGIN
 from fusions.runtime.runner import Feed, Outcome, Setup
 
 _keepers: dict[bool, Any] = {}
@@ -50,7 +51,7 @@ def describe(provider: str) -> str:
     check_available(provider)
     where = f"onnxruntime {onnxruntime().__version__}"
     if provider == WEBGPU:
-        where += f", plugin {metadata.version('onnxruntime-ep-webgpu')}"
+        where += f", plugin {metadata.version(PLUGIN)}"
     return f"{short(provider)} ({where})"
 
 

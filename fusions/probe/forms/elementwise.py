@@ -9,6 +9,7 @@ from fusions.providers.hazard import fused
 
 _DOMAINS: dict[str, tuple[float, float, float]] = {
     **dict.fromkeys(("Abs", "Neg", "Ceil", "Floor", "Relu", "Not", "Identity"), (-2, 2, 30_000)),
+    **dict.fromkeys(("Sign", "Round", "Softsign", "IsNaN", "IsInf"), (-2, 2, 30_000)),
     **dict.fromkeys(("Tanh", "Sigmoid", "Erf", "Softplus", "HardSwish", "Atan"), (-2, 2, 300)),
     **dict.fromkeys(("Log", "Sqrt", "Reciprocal"), (0.1, 3, 3000)),
     **dict.fromkeys(("Asin", "Acos", "Atanh"), (-0.95, 0.95, 1)),
@@ -46,7 +47,7 @@ def _biased_activation(d: Draft) -> Case:
     return d.node(d.data(shape, -3, 3, large=d.dice.pick(10, 300)), bias)
 
 
-@form("Add", "Sub", "Mul", "Div", "And", "PRelu", *COMPARISONS)
+@form("Add", "Sub", "Mul", "Div", "And", "Or", "Xor", "PRelu", *COMPARISONS)
 def _binary(d: Draft) -> Case:
     shape = d.shape(d.rank())
     first = shape if d.op == "PRelu" else d.broadcast_to(shape)

@@ -21,11 +21,8 @@ def _packed(d: Draft, shape: Lengths) -> Operand:
     return _codes(d, shape)._replace(is_constant=not d.dice.chance(0.2))
 
 
-@form("DequantizeLinear", variety=5)
-def _dequantize(d: Draft) -> Case:
-    shape = d.shape(d.rank(0, 4), 3000)
-    if d.dtype.bitwidth < 8:
-        shape = [min(length, 300) for length in shape]
+def _granularity(d: Draft, shape: Lengths) -> tuple[Lengths, dict[str, Any]]:
+    """Return the shape of the scales, and the attributes that go with it."""
     styles = ["tensor", *(["axis"] if d.takes("axis") and shape else [])]
     style = d.dice.among([*styles, "block"] if d.takes("block_size") and shape else styles)
     axis = None if style == "tensor" else d.axis(len(shape))
@@ -33,13 +30,34 @@ def _dequantize(d: Draft) -> Case:
     if style == "block" and axis is not None:
         block, scales = d.dice.pick(2, 4, 3, 16, 32), list(shape)
         scales[axis] = math.ceil(shape[axis] / block)
+    return scales, {"axis": axis, "block_size": block}
+
+
+@form("DequantizeLinear", variety=5)
+def _dequantize(d: Draft) -> Case:
+    shape = d.shape(d.rank(0, 4), 3000)
+    if d.dtype.bitwidth < 8:
+        shape = [min(length, 300) for length in shape]
+    scales, attributes = _granularity(d, shape)
     has_zero = d.dtype != Type.INT32 and d.dice.chance(0.7)
     return d.node(
         _codes(d, shape, d.dtype),
         d.weight(scales, 0.1, 1, dtype=Type.FLOAT),
         _codes(d, scales, d.dtype) if has_zero else None,
-        axis=axis,
-        block_size=block,
+        **attributes,
+    )
+
+
+@form("QuantizeLinear", variety=3)
+def _quantize(d: Draft) -> Case:
+    """The scale is a power of two, so that no rounding of the quotient decides a code."""
+    scales, attributes = _granularity(d, shape := d.shape(d.rank(0, 4), 3000))
+    scale = d.dice.pick(0.25, 2**-6)
+    return d.node(
+        d.data(shape, large=100),
+        d.weight(scales, scale, scale),
+        _codes(d, scales, d.dice.pick(Type.UINT8, Type.INT8)) if d.dice.chance(0.7) else None,
+        **attributes,
     )
 
 

@@ -91,6 +91,7 @@ def _conv_transpose(d: Draft) -> Case:
     )
 
 
+@form("LpPool", variety=2)
 @form("MaxPool", "AveragePool", variety=6)
 def _pool(d: Draft) -> Case:
     image, _, settings = _window(d)
@@ -101,11 +102,12 @@ def _pool(d: Draft) -> Case:
         ceil_mode=d.dice.maybe(1, 0.3),
         count_include_pad=d.dice.maybe(1),
         storage_order=d.dice.maybe(1, 0.08),
+        p=d.dice.pick(None, 1, 3) if d.takes("p") else None,
         **settings,
     )
 
 
-@form("GlobalAveragePool", "GlobalMaxPool", variety=2)
+@form("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool", variety=2)
 def _global_pool(d: Draft) -> Case:
     space = _space(d)
     image = [d.length({1: 1025, 2: 129}.get(space, 9)) for _ in range(space)]

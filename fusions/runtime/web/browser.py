@@ -13,6 +13,7 @@ import onnx
 from fusions.errors import RunError
 from fusions.files.reader import data_locations
 from fusions.providers.names import CPU, JS, WEBGPU
+from fusions.providers.releases import WEB
 from fusions.runtime import packages
 from fusions.runtime.runner import TIMED_RUNS, Entry, Feed, Outcome, Runner, Setup, Timing
 from fusions.runtime.web import chromium, frames
@@ -53,7 +54,7 @@ class Browser(Runner):
 
     def describe(self, setup: Setup) -> str:
         found = self._ask("describe", "Starting the runtime", session=self._session(b"", setup))
-        where = f"{packages.WEB} {packages.version_of(self._package)}, {found['browser']}"
+        where = f"{WEB} {packages.version_of(self._package)}, {found['browser']}"
         adapter = f", adapter {found['adapter']}" if found["adapter"] else ""
         return f"{_BACKENDS[setup.provider][0]} ({where}{adapter})"
 

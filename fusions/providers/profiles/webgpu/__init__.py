@@ -29,6 +29,7 @@ PROFILE = Profile(
     revisions=[
         common.UNSHARED_CONSTANTS,
         (Span(last="1.23"), {"int64_ops": frozenset()}),
+        (Span("1.33"), {"int64_ops": _INT64_OPS | {"Neg", "Abs", "Sign", "Relu"}}),
         (Span(last="1.31"), {"cpu_has_double": False}),  # The releases of onnxruntime-web.
     ],
 )
