@@ -16,7 +16,7 @@ pytestmark = pytest.mark.extended
 EXPORTS = [Path(each) for each in os.environ.get("FUSIONS_EXPORTS", "").split(":") if each]
 
 
-@pytest.fixture(scope="module", params=["3.8", "4.2"])
+@pytest.fixture(scope="module", params=["3.8", "4.4"])
 def installation(request, tmp_path_factory, chromium):
     return Installation(request.param, tmp_path_factory.mktemp("application"))
 
