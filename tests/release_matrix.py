@@ -134,7 +134,9 @@ def is_promised(report, backend):
         return True
     if report.provider == names.CPU:
         return backend.provider == names.CPU
-    warned = any(PROFILES[backend.provider].title in note for note in report.notes)
+    warned = any(
+        PROFILES[backend.provider].title in note for note in (*report.notes, *report.checks)
+    )
     return not warned and backend.release >= Release.of(report.oldest_runtime or "1.0")
 
 

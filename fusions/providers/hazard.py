@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+import numpy as np
+
 from fusions.analysis import dims
 from fusions.analysis.dims import Dim
 from fusions.analysis.fact import Site
@@ -40,6 +42,7 @@ class Way(enum.Enum):
     SCORES_OUTPUT = "Ask for the scores as an output, which rules out the flash kernel."
     FULL_BIAS = "Broadcast the attention bias to every batch entry, head and query."
     BIAS_ROWS = "Broadcast the attention bias to every query."
+    RAISED_MASK = "Shrink the mask in its last two bits."
     SCALED_QUERY = "Multiply the query by the scale beforehand."
     WIDER_VALUES = "Pad each head of the values, which rules out the flash kernel."
     EMPTY_PAST = "Give it a past of no tokens."
@@ -52,6 +55,7 @@ class Way(enum.Enum):
     # The same operator, asked in another way.
     PRECOMPUTED = "Work out the result beforehand, since the input has no elements."
     SPELT_OUT = "Say the same with other attributes or arguments."
+    SHIFTED = "Subtract each row's greatest number beforehand."
     ONE_TYPE = "Cast the operands to one type."
     FULL_OPERANDS = "Broadcast the operands beforehand."
     ANOTHER_AXIS = "Add an axis of length 1."
@@ -89,6 +93,8 @@ FP16_STATISTICS = "fp16-statistics"
 """A weakness of several kernels that a norm which is spelt out in fp16 has as well."""
 APPROXIMATION = "approximation"
 """The weakness of a kernel that computes Gelu where its approximation is asked for."""
+SOFTMAX_FLOOR = float(np.float32(-3.402823e38))
+"""Where old kernels start their search for a row's greatest number. fp32 has two lower ones."""
 EMPTY = "empty-input"
 """The weakness of kernels that fail on a tensor without elements."""
 

@@ -25,6 +25,7 @@ from fusions.graph import (
     walk,
 )
 from fusions.providers.hazard import Bound
+from fusions.providers.profiles.common import unwritten_scores
 from fusions.rewrite import input_checks
 from fusions.rewrite.lengths import host_type, size
 from fusions.rewrite.match import Match
@@ -99,7 +100,8 @@ def _release_scores(workspace: Workspace, graph: ir.Graph) -> None:
 
     One always gets a reader, since hazards count on the error that this causes in some releases.
     """
-    every = [result(node, _SCORES_SLOT) for node in graph if kind(node) == MHA]
+    attentions = (node for node in graph if kind(node) == MHA and _may_stop(workspace, node))
+    every = [result(node, _SCORES_SLOT) for node in attentions]
     for index, scores in enumerate(filter(None, every)):
         if is_used(scores):
             continue
@@ -110,6 +112,17 @@ def _release_scores(workspace: Workspace, graph: ir.Graph) -> None:
             reader = ir.node("Shape", [scores], name=workspace.names.node(f"{CHECK}/release"))
             reader.outputs[0].name = workspace.names.value(f"{reader.name}_output")
             workspace.append(reader, graph)
+
+
+def _may_stop(workspace: Workspace, attention: ir.Node) -> bool:
+    """A model's own unread scores get no reader where it would stop a runtime that is promised."""
+    target = workspace.target
+    if result(attention, _SCORES_SLOT) is None or target.provider is None:
+        return False
+    found = workspace.exposure.anywhere(attention)
+    return not any(
+        f.hazard.applies is unwritten_scores and f.profile in target.required for f in found
+    )
 
 
 def _run_first(graph: ir.Graph) -> None:

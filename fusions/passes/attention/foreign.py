@@ -10,7 +10,7 @@ from fusions.analysis.fact import Site
 from fusions.graph import Type, is_used
 from fusions.passes.attention.heads import split_heads
 from fusions.passes.attention.operator import Attention
-from fusions.passes.attention.softmax import causal_bias, lowest
+from fusions.passes.attention.softmax import causal_bias, hiding
 from fusions.rewrite import Match, Replacement
 from fusions.rewrite.lengths import size
 from fusions.rewrite.reshaping import reshape
@@ -90,7 +90,7 @@ def _read(
     if node.attribute("unidirectional"):
         m.require(mask is None and new == queries, "it is causal and has a mask, or further keys")
         terms.append(
-            causal_bias(m, before, queries, new + before, m.dtype(key), lowest(m.dtype(key)))
+            causal_bias(m, before, queries, new + before, m.dtype(key), hiding(m.dtype(key)))
         )
     bias = None
     for term in filter(None, terms):

@@ -11,6 +11,7 @@ from fusions.graph import Type, kind, operands, producer, scalar
 from fusions.passes.attention.scores import Step, trace
 from fusions.passes.attention.softmax import (
     by_row,
+    hiding,
     lowest,
     require_last_axis,
     without_dead_rows,
@@ -176,8 +177,8 @@ def _defused(m: Match, mask: ir.Value) -> tuple[ir.Value, ir.Value]:
             alive = by_row(m, "ReduceMax", visible, m.dtype(mask))
             if m.dtype(mask) == Type.FLOAT16:
                 return m.op.Where(m.cast(alive, Type.BOOL), mask, 0.0), alive
-            # Beside a 0, fp32's lowest number masks as fully as -inf, and no score overflows it.
-            return m.op.Where(visible, 0.0, lowest(Type.FLOAT)), alive
+            # Beside a 0, this number masks as fully as -inf, and no score overflows it.
+            return m.op.Where(visible, 0.0, hiding(Type.FLOAT)), alive
     return without_dead_rows(m, mask, _dead_rows(m, mask))
 
 

@@ -6,6 +6,7 @@ import onnx_ir as ir
 from fusions.analysis.axes import softmax_axis
 from fusions.analysis.dims import Dim
 from fusions.graph import Type
+from fusions.providers.hazard import SOFTMAX_FLOOR
 from fusions.rewrite import Match
 from fusions.rewrite.lengths import size
 
@@ -17,6 +18,11 @@ def require_last_axis(m: Match, softmax: ir.Node) -> None:
 
 def lowest(dtype: Type) -> float:
     return float(np.finfo(dtype.numpy()).min)
+
+
+def hiding(dtype: Type) -> float:
+    """Return the lowest number that every Softmax kernel takes for one."""
+    return max(lowest(dtype), SOFTMAX_FLOOR)
 
 
 def causal_bias(

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from fusions.analysis.axes import reduced_axes
+from fusions.analysis.axes import reduced_axes, softmax_axis
 from fusions.analysis.fact import Site
 from fusions.graph import Type, attributes, is_used
 from fusions.passes.repair.pieces import Outputs, first
@@ -11,6 +11,12 @@ from fusions.rewrite import Match
 
 _ACTIVATION_PARAMETERS = {"LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta")}
 _ACTIVATION_PARAMETERS |= {"Clip": ("min", "max")}
+
+
+def shifted_softmax(m: Match, node: Site) -> Outputs:
+    scores, axis = node.value("input"), softmax_axis(node)
+    axes = [axis] if node.signature.since >= 13 else list(range(axis, len(node.shape())))
+    return m.copy(node.node, m.op.Sub(scores, m.op.ReduceMax(scores, axes=axes)))
 
 
 def log_sum_exp(m: Match, node: Site) -> Outputs:

@@ -28,6 +28,11 @@ def _with_bias(m: Match, node: Site, batch: Dim, heads: Dim) -> Outputs:
     return m.copy_all(node.node, attention_bias=expand(m, node.value("attention_bias"), shape))
 
 
+def raised_mask(m: Match, node: Site) -> Outputs:
+    raised = m.op.Mul(node.value("attention_bias"), 1 - 2**-22)
+    return m.copy_all(node.node, attention_bias=raised)
+
+
 def scaled_query(m: Match, node: Site) -> Outputs:
     if node.has("bias"):
         return None

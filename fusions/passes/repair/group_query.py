@@ -11,7 +11,7 @@ from fusions.analysis.shapes import group_head_size
 from fusions.graph import Type
 from fusions.passes.attention.heads import join_heads, split_heads
 from fusions.passes.attention.operator import Rotary
-from fusions.passes.attention.softmax import lowest
+from fusions.passes.attention.softmax import hiding
 from fusions.passes.repair.pieces import Outputs, cropped
 from fusions.rewrite import Match
 from fusions.rewrite.lengths import size
@@ -58,7 +58,7 @@ def spelt_out(m: Match, node: Site) -> Outputs:
         scores = m.op.Mul(m.op.Tanh(m.op.Div(scores, cap)), cap)
     if (bias := node.operand("attention_bias")) is not None:
         scores = m.op.Add(scores, _grouped(m, bias, groups))
-    scores = m.op.Where(_visible(m, node, slots), scores, lowest(node.dtype()))
+    scores = m.op.Where(_visible(m, node, slots), scores, hiding(node.dtype()))
     scores = m.vouch(scores, (*m.shape(query)[:-1], *m.shape(slots)))
     attended = m.vouch(m.op.MatMul(_weights(m, node, scores), value), m.shape(query))
     batch, *_, queries, width = m.shape(query)

@@ -105,6 +105,13 @@ def _is_broadcast(node: Site, name: str, axis: int, full: Dim) -> Answer:
     return all_of(equals(node, length, 1), differs(node, length, full))
 
 
+def skip_without_batch(node: Site, on: Device) -> Answer | bool:
+    """The kernel is wrong for a skip that is shared by the batch."""
+    source, skip = node.shape("input"), node.shape("skip")
+    rows = skip[0] if len(skip) == 3 else 1
+    return len(source) == 3 and all_of(equals(node, rows, 1), differs(node, rows, source[0]))
+
+
 def fp16_skip_epsilon(node: Site, on: Device) -> bool:
     """In fp16 the inverse deviation overflows for an almost constant row, unless epsilon is at
     least 2.4e-10."""

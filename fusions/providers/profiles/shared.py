@@ -4,15 +4,19 @@ import math
 import re
 
 import numpy as np
+import onnx_ir as ir
 
 from fusions.analysis import dims
 from fusions.analysis.axes import reduced_axes, softmax_axis
 from fusions.analysis.dims import Dim
 from fusions.analysis.fact import Site
+from fusions.analysis.operators import RESHAPES
+from fusions.analysis.ranges import Ranges
 from fusions.analysis.windows import padded_windows, pads_itself, resized_axes, windows
 from fusions.graph import Type, array, operands, producer
 from fusions.providers.hazard import (
     FP16_STATISTICS,
+    SOFTMAX_FLOOR,
     Answer,
     Catalogue,
     Device,
@@ -35,6 +39,8 @@ MAPPING = ("ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum")
 """They change each element, besides adding them up."""
 
 _EXACT_TERMS, _LONG_AXIS = 256, 1024
+_MASKING, _MASK_DEPTH = ("Add", "Where", "Max", "Cast", *RESHAPES), 4
+"""What lies between a mask and its Softmax, and how many of those."""
 
 AROUND_EMPTY = (Way.PRECOMPUTED, Way.ONE_MORE_ROW)
 
@@ -179,6 +185,27 @@ def old_softmax(node: Site, on: Device) -> bool:
     return node.signature.since < 13 and softmax_axis(node) < len(node.shape()) - 1
 
 
+def lowest_row(node: Site, on: Device) -> bool:
+    """A row that is masked entirely with fp32's lowest number gives NaNs or zeros."""
+    ranges, terms = Ranges(on.facts), [node.value("input")]
+    for _ in range(_MASK_DEPTH):
+        sources = filter(None, (producer(each, *_MASKING) for each in terms))
+        terms = [value for each in sources for value in operands(each)]
+        if any(_reaches_lowest(ranges, each) for each in terms):
+            return True
+    return False
+
+
+def lowest_bias(node: Site, on: Device) -> bool:
+    """A row of `attention_bias` that is all fp32's lowest number gives wrong values."""
+    return _reaches_lowest(Ranges(on.facts), node.operand("attention_bias"))
+
+
+def _reaches_lowest(ranges: Ranges, mask: ir.Value | None) -> bool:
+    bounds = ranges(mask)
+    return bounds is not None and -math.inf < bounds[0] < SOFTMAX_FLOOR
+
+
 def broadcast_scale(node: Site, on: Device) -> Answer:
     """The kernel rejects a scale or a bias that has to be broadcast."""
     size = dims.product(node.shape()[node.axis(-1, len(node.shape())) :])
@@ -202,10 +229,11 @@ def inner_ellipsis(node: Site, on: Device) -> bool:
 
 
 def enter_arithmetic_faults(hazard: Catalogue) -> None:
-    """Both backends have these with the same symptoms and repairs, in every release."""
+    """Both backends have these with the same symptoms and repairs."""
     hazard(*SUMMING, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(fp16_sums)
     hazard("Sqrt", ways=(Way.CHAIN_IN_FP32,), weakness=FP16_STATISTICS)(fp16_variance)
     hazard("ReduceLogSumExp", ways=(Way.FORMULA, Way.ON_CPU))(unshifted_exponentials)
     hazard("Asinh", "Acosh", ways=(Way.IN_FP32,))(fp16_squares)
     hazard("Pow", ways=(Way.ON_CPU,))(integer_power)
+    hazard("Softmax", until="1.23", ways=(Way.SHIFTED,))(lowest_row)
     hazard(*MAPPING, ways=(Way.ANOTHER_AXIS,))(idle_reduction)

@@ -14,13 +14,11 @@ from fusions.providers.hazard import (
     Catalogue,
     Device,
     Way,
-    all_of,
     any_of,
-    differs,
     equals,
     fused,
 )
-from fusions.providers.profiles import common
+from fusions.providers.profiles import common, shared
 from fusions.providers.profiles.common import PACKED_ATTENTION, SKIP_LAYER_NORM, SKIP_RMS_NORM
 
 hazard = Catalogue()
@@ -35,6 +33,8 @@ hazard(MHA, PACKED_ATTENTION, error="attention_bias", ways=(Way.BIAS_ROWS, Way.R
 hazard(MHA, error="empty", rare=True, ways=(Way.PRECOMPUTED,))(common.no_queries)
 hazard(*SKIP_NORMS, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(common.fp16_skip_epsilon)
 hazard(SKIP_LAYER_NORM, rare=True, weakness=FP16_STATISTICS)(common.fp16_skip_centring)
+hazard(*SKIP_NORMS, ways=(Way.FULL_OPERANDS,))(common.skip_without_batch)
+hazard(MHA, since="1.23", until="1.23", ways=(Way.RAISED_MASK,))(shared.lowest_bias)
 
 
 @hazard(MHA, PACKED_ATTENTION, error="attention_bias", ways=(Way.FULL_BIAS, Way.RESTATED))
@@ -69,14 +69,6 @@ def fractional_scale(node: Site, on: Device) -> bool:
     if not isinstance(size, int):
         raise Unknowable
     return not math.isclose(scale * math.sqrt(size), 1, rel_tol=1e-6)
-
-
-@hazard(*SKIP_NORMS, ways=(Way.FULL_OPERANDS,))
-def skip_without_batch(node: Site, on: Device) -> Answer | bool:
-    """The kernel is wrong for a skip that is shared by the batch."""
-    source, skip = node.shape("input"), node.shape("skip")
-    rows = skip[0] if len(skip) == 3 else 1
-    return len(source) == 3 and all_of(equals(node, rows, 1), differs(node, rows, source[0]))
 
 
 @hazard(*SKIP_NORMS, ways=(Way.FORMULA,))

@@ -6,6 +6,7 @@ from fusions.analysis import dims
 from fusions.analysis.dims import Dim, Unknowable
 from fusions.analysis.fact import Site
 from fusions.analysis.operators import GQA, MHA, SKIP_NORMS
+from fusions.analysis.shapes import group_head_size
 from fusions.graph import Type, kind, producer, sole_reader, walk
 from fusions.providers.hazard import (
     EMPTY,
@@ -45,6 +46,8 @@ hazard(MHA, PACKED_ATTENTION, error="attention_bias", ways=(Way.BIAS_ROWS, Way.R
 hazard(MHA, GQA, error="dispatch", rare=True, ways=(Way.PRECOMPUTED,))(common.no_queries)
 hazard(*SKIP_NORMS, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(common.fp16_skip_epsilon)
 hazard(SKIP_LAYER_NORM, rare=True, weakness=FP16_STATISTICS)(common.fp16_skip_centring)
+hazard(*SKIP_NORMS, until="1.24", ways=(Way.FULL_OPERANDS,))(common.skip_without_batch)
+hazard(MHA, until="1.23", ways=(Way.RAISED_MASK,))(shared.lowest_bias)
 
 
 def has_odd_heads(node: Site) -> bool:
@@ -82,6 +85,22 @@ def flash_any_query(node: Site, on: Device) -> Answer:
     among them."""
     on = on._replace(adapter="apple" if on.adapter == "apple" else "any")
     return all_of(_takes_flash(node, on), exceeds(node, node.length(0, 1), 1))
+
+
+@hazard(
+    MHA, GQA, PACKED_ATTENTION, since="1.24", until="1.28", ways=_AROUND_FLASH, weakness="flash"
+)
+def flash_ragged_heads(node: Site, on: Device) -> Answer:
+    """For one query token, the flash kernel is wrong unless the head size is a multiple of 16."""
+    one = all_of(_takes_flash(node, on._replace(adapter="any")), equals(node, node.length(0, 1), 1))
+    return one and all_of(one, _head_size(node) % 16 != 0)
+
+
+def _head_size(node: Site) -> int:
+    if kind(node.node) == GQA:
+        return group_head_size(node)
+    width = node.fixed("weights", 1) // 3 if node.has("weights") else node.fixed(0, -1)
+    return width // node.count("num_heads")
 
 
 @hazard(MHA, PACKED_ATTENTION, until="1.23", ways=(Way.FULL_BIAS, Way.RESTATED))
