@@ -27,7 +27,7 @@ class Race:
     name: str
     entries: dict[str, tuple[Path | ir.Model, Setup]]
     sizes: dict[str, Sizes]
-    rounds: int = 8
+    rounds: int = 6
 
 
 def pack(races, folder):

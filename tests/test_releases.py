@@ -36,6 +36,7 @@ BY_DEFAULT = {
     "test_a_constant_on_both_sides": {"onnxruntime-web@1.23-webgpu"},
     "test_quantized_weights": IN_PYTHON | OLDER_WEB,
     "test_goldens": IN_PYTHON,
+    "test_faults_of_the_other_backend": {"onnxruntime-web@1.24-webgpu"},
     "test_hazards": IN_PYTHON | {"onnxruntime-web@1.31-js"},
 }
 """The releases at which behaviour changes, as far as a browser without a GPU has time for."""
@@ -119,6 +120,20 @@ def test_goldens(backend, runner_of, request):
         cases = cases[sorted(IN_PYTHON).index(str(backend)) :: 3]
     usable = (case for case in cases if can_run(case.model, runner, backend) and case.truth)
     faults = [x for case in usable for x in broken_promises(case, backend, runner)]
+    assert not faults, "\n".join(faults)
+
+
+def test_faults_of_the_other_backend(backend, runner_of):
+    """One was ported from the other, so each may have a fault that was only seen in its twin."""
+    runner, faults = runner_of(backend.runtime), []
+    twin = {names.JS: names.WEBGPU, names.WEBGPU: names.JS}.get(backend.provider)
+    for sample in (each for each in SAMPLES if each.provider == twin and not each.needs_capture):
+        model = sample.case.model
+        if "oversized" in str(sample) or not can_run(model, runner, backend):
+            continue
+        if not sample._replace(provider=backend.provider).hazards_in(model, backend.release):
+            outcome = sample.outcome(runner, provider=backend.provider)
+            faults += [f"{sample}: {outcome}"] * is_silent(outcome)
     assert not faults, "\n".join(faults)
 
 

@@ -112,6 +112,11 @@ def skip_without_batch(node: Site, on: Device) -> Answer | bool:
     return len(source) == 3 and all_of(equals(node, rows, 1), differs(node, rows, source[0]))
 
 
+def skip_rms_bias(node: Site, on: Device) -> bool:
+    """The kernel takes the bias for a beta, which it does not use."""
+    return node.has("bias")
+
+
 def fp16_skip_epsilon(node: Site, on: Device) -> bool:
     """In fp16 the inverse deviation overflows for an almost constant row, unless epsilon is at
     least 2.4e-10."""

@@ -18,6 +18,7 @@ from fusions.providers.hazard import (
     FP16_STATISTICS,
     SOFTMAX_FLOOR,
     Answer,
+    Bound,
     Catalogue,
     Device,
     Way,
@@ -226,6 +227,30 @@ def blocked_vector(node: Site, on: Device) -> bool:
 def inner_ellipsis(node: Site, on: Device) -> bool:
     """The kernel is wrong for an ellipsis that comes after a named axis."""
     return re.search(r"\w *\.", node.attribute("equation")) is not None
+
+
+def many_images(node: Site, on: Device) -> list[Bound]:
+    """The kernel is wrong from 65,536 images."""
+    violation = "a Conv has over 65,535 images, which some browsers get wrong; --runtime lifts that"
+    return [Bound(node.length(0, 0), 65_535, violation)]
+
+
+def one_channel_groups(node: Site, on: Device) -> bool:
+    """A grouped ConvTranspose is wrong where each group reads several channels and writes one."""
+    groups = node.attribute("group", 1)
+    if groups == 1 or node.fixed("W", 1) != 1:
+        return False
+    return node.fixed("W", 0) // groups not in (1, 3)
+
+
+def rough_transform(node: Site, on: Device) -> Answer:
+    """The kernel takes the sine of large angles, which some adapters compute only roughly."""
+    return Answer.MAYBE
+
+
+def vector_operand(node: Site, on: Device) -> bool:
+    """The kernel cannot take a vector for an operand."""
+    return any(fact and fact.shape and len(fact.shape) == 1 for fact in node.facts)
 
 
 def enter_arithmetic_faults(hazard: Catalogue) -> None:

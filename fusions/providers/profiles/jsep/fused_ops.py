@@ -35,6 +35,7 @@ hazard(*SKIP_NORMS, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(common.fp16_s
 hazard(SKIP_LAYER_NORM, rare=True, weakness=FP16_STATISTICS)(common.fp16_skip_centring)
 hazard(*SKIP_NORMS, ways=(Way.FULL_OPERANDS,))(common.skip_without_batch)
 hazard(MHA, since="1.23", until="1.23", ways=(Way.RAISED_MASK,))(shared.lowest_bias)
+hazard(SKIP_RMS_NORM, ways=(Way.FORMULA,))(common.skip_rms_bias)
 
 
 @hazard(MHA, PACKED_ATTENTION, error="attention_bias", ways=(Way.FULL_BIAS, Way.RESTATED))
@@ -76,12 +77,6 @@ def many_skip_rows(node: Site, on: Device) -> list[Bound]:
     """The kernel is wrong from 65,536 rows."""
     violation = "a skip norm has over 65,535 rows, which JSEP gets wrong; --runtime lifts that"
     return [Bound(dims.product(node.shape()[:-1]), 65_535, violation)]
-
-
-@hazard(SKIP_RMS_NORM, ways=(Way.FORMULA,))
-def skip_rms_bias(node: Site, on: Device) -> bool:
-    """The kernel takes the bias for a beta, which it does not use."""
-    return node.has("bias")
 
 
 @hazard(SKIP_LAYER_NORM, error="Beta must be 1D", ways=(Way.ZERO_BETA,))

@@ -28,6 +28,8 @@ hazard(*shared.LAYER_NORMS, error="must match", rare=True, ways=(Way.FULL_OPERAN
 hazard("Split", "Concat", "Einsum", ways=(Way.IN_STAGES, Way.ON_CPU))(shared.many_buffers)
 hazard("Einsum", ways=(Way.ON_CPU,))(shared.inner_ellipsis)
 hazard("DequantizeLinear", ways=(Way.ANOTHER_AXIS,))(shared.blocked_vector)
+hazard("DFT", since="1.29", rare=True, costly=True)(shared.rough_transform)
+hazard("MatMul", error="MatMul", rare=True, ways=(Way.ANOTHER_AXIS,))(shared.vector_operand)
 
 
 @hazard("Slice", ways=(Way.GATHERED,))
@@ -124,12 +126,6 @@ def scattered_slices(node: Site, on: Device) -> Answer:
 def place_in_vector(node: Site, on: Device) -> bool:
     """The shader does not compile for a vector."""
     return len(node.shape()) == 1
-
-
-@hazard("MatMul", error="MatMul", rare=True, ways=(Way.ANOTHER_AXIS,))
-def vector_operand(node: Site, on: Device) -> bool:
-    """The kernel rejects a vector for an operand."""
-    return any(fact and fact.shape and len(fact.shape) == 1 for fact in node.facts)
 
 
 @hazard("CumSum", ways=(Way.ON_CPU,), costly=True)

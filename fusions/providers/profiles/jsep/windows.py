@@ -8,7 +8,7 @@ from fusions.analysis.dims import Unknowable
 from fusions.analysis.fact import Site, paired
 from fusions.analysis.windows import padded_windows, pads_itself, resized_axes
 from fusions.graph import Type, array
-from fusions.providers.hazard import Answer, Bound, Catalogue, Device, Way, any_of
+from fusions.providers.hazard import Answer, Catalogue, Device, Way, any_of
 from fusions.providers.profiles import shared
 from fusions.providers.profiles.shared import CONVOLUTIONS, GLOBAL_POOLS, POOLS
 
@@ -22,6 +22,8 @@ hazard("MaxPool", error="OrtValue", ways=(Way.ON_CPU,))(shared.max_pool_indices)
 hazard("MaxPool", error="column major", ways=(Way.SPELT_OUT, Way.ON_CPU))(shared.column_major)
 hazard("Resize", error="Antialias", ways=(Way.AXIS_BY_AXIS,))(shared.antialias)
 hazard("Resize", rare=True, ways=(Way.AXIS_BY_AXIS,))(shared.nearest_ties)
+hazard(*CONVOLUTIONS, ways=(Way.IN_PIECES,))(shared.many_images)
+hazard("ConvTranspose", since="1.22", ways=(Way.AS_CONV,))(shared.one_channel_groups)
 
 
 @hazard(*CONVOLUTIONS, "ConvTranspose", error="should be", ways=(Way.SPELT_OUT,))
@@ -65,13 +67,6 @@ def automatic_padding(node: Site, on: Device) -> Answer | bool:
 def low_maximum(node: Site, on: Device) -> Answer | bool:
     """The kernel gives -100,000 for a window in which all numbers are less."""
     return node.dtype() == Type.FLOAT and Answer.MAYBE
-
-
-@hazard(*CONVOLUTIONS, ways=(Way.IN_PIECES,))
-def many_images(node: Site, on: Device) -> list[Bound]:
-    """The kernel is wrong from 65,536 images."""
-    violation = "a Conv has over 65,535 images, which JSEP gets wrong; --runtime lifts that"
-    return [Bound(node.length(0, 0), 65_535, violation)]
 
 
 @hazard("ConvTranspose", error="2-dimensional", ways=(Way.AS_CONV,))

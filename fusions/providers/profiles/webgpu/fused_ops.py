@@ -27,7 +27,7 @@ from fusions.providers.hazard import (
     has_elements,
 )
 from fusions.providers.profiles import common, shared
-from fusions.providers.profiles.common import PACKED_ATTENTION, SKIP_LAYER_NORM
+from fusions.providers.profiles.common import PACKED_ATTENTION, SKIP_LAYER_NORM, SKIP_RMS_NORM
 
 hazard = Catalogue()
 _AROUND_FLASH: tuple[Way, ...] = (Way.CPU_ONLY, Way.SCORES_OUTPUT, Way.WIDER_VALUES, Way.IDLE_SINK)
@@ -48,6 +48,7 @@ hazard(*SKIP_NORMS, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(common.fp16_s
 hazard(SKIP_LAYER_NORM, rare=True, weakness=FP16_STATISTICS)(common.fp16_skip_centring)
 hazard(*SKIP_NORMS, until="1.24", ways=(Way.FULL_OPERANDS,))(common.skip_without_batch)
 hazard(MHA, until="1.23", ways=(Way.RAISED_MASK,))(shared.lowest_bias)
+hazard(SKIP_RMS_NORM, until="1.26", ways=(Way.FORMULA,))(common.skip_rms_bias)
 
 
 def has_odd_heads(node: Site) -> bool:
@@ -290,6 +291,12 @@ def empty_bias_add(node: Site, on: Device) -> list[Bound]:
 def shared_beta(node: Site, on: Device) -> Answer | bool:
     """A `beta` that the heads share is read as if each had its own."""
     return node.has("beta") and differs(node, node.length("beta", -1), node.count("kv_num_heads"))
+
+
+@hazard(fused("LinearAttention"), until="1.28")
+def grouped_linear_heads(node: Site, on: Device) -> bool:
+    """With more query heads than key heads, the result has too few columns."""
+    return node.count("q_num_heads") > node.count("kv_num_heads")
 
 
 @hazard(fused("GatherBlockQuantized"), error="same shape", ways=(Way.WHOLE_BLOCKS,))

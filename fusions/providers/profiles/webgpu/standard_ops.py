@@ -30,6 +30,8 @@ hazard(*shared.LAYER_NORMS, error="must match", rare=True, ways=(Way.FULL_OPERAN
 hazard("Split", "Einsum", error=_BUFFERS, ways=(Way.IN_STAGES, Way.ON_CPU))(shared.many_buffers)
 hazard("Einsum", ways=(Way.ON_CPU,))(shared.inner_ellipsis)
 hazard("DequantizeLinear", until="1.31", ways=(Way.ANOTHER_AXIS,))(shared.blocked_vector)
+hazard("DFT", rare=True, costly=True)(shared.rough_transform)
+hazard("MatMul", until="1.29", ways=(Way.ANOTHER_AXIS,))(shared.vector_operand)
 
 
 @hazard("Slice", ways=(Way.GATHERED,))
@@ -90,12 +92,6 @@ def power_by_rows(node: Site, on: Device) -> Answer | bool:
 def expanded_bytes(node: Site, on: Device) -> Answer | bool:
     """The shader does not compile for a single byte."""
     return node.dtype() == Type.UINT8 and all_of(True, *(equals(node, n, 1) for n in node.shape()))
-
-
-@hazard("DFT", rare=True, costly=True)
-def rough_transform(node: Site, on: Device) -> Answer:
-    """The kernel takes the sine of large angles, which some adapters compute only roughly."""
-    return Answer.MAYBE
 
 
 @hazard("RotaryEmbedding", ways=(Way.FULL_OPERANDS,))

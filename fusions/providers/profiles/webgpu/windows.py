@@ -22,6 +22,8 @@ hazard("MaxPool", error="Indices", ways=(Way.ON_CPU,))(shared.max_pool_indices)
 hazard("MaxPool", error="column major", ways=(Way.SPELT_OUT, Way.ON_CPU))(shared.column_major)
 hazard("Resize", error="antialias", ways=(Way.AXIS_BY_AXIS,))(shared.antialias)
 hazard("Resize", rare=True, ways=(Way.AXIS_BY_AXIS,))(shared.nearest_ties)
+hazard(*CONVOLUTIONS, until="1.23", ways=(Way.IN_PIECES,))(shared.many_images)
+hazard("ConvTranspose", ways=(Way.AS_CONV,))(shared.one_channel_groups)
 
 
 @hazard(*CONVOLUTIONS, ways=(Way.MORE_CHANNELS,))
@@ -40,15 +42,6 @@ def fp16_long_products(node: Site, on: Device) -> Answer | bool:
     """The kernel adds in fp16, so a result of thousands of terms can be off by over 2%."""
     terms = dims.product(node.shape("W")[1:])
     return node.dtype() == Type.FLOAT16 and not node.sizes.at_most(terms, 2048) and Answer.MAYBE
-
-
-@hazard("ConvTranspose", ways=(Way.AS_CONV,))
-def one_channel_groups(node: Site, on: Device) -> bool:
-    """A grouped ConvTranspose is wrong where each group reads several channels and writes one."""
-    groups = node.attribute("group", 1)
-    if groups == 1 or node.fixed("W", 1) != 1:
-        return False
-    return node.fixed("W", 0) // groups not in (1, 3)
 
 
 @hazard("Resize", error="raw_hash_map|ShaderModule", ways=(Way.AXIS_BY_AXIS,))
