@@ -5,7 +5,7 @@ import dataclasses
 from fusions.providers import names
 from fusions.providers.profile import Profile
 from fusions.providers.profiles import common
-from fusions.providers.profiles.webgpu import capture, fused_ops, standard_ops, windows
+from fusions.providers.profiles.webgpu import attention, capture, fused_ops, standard_ops, windows
 from fusions.providers.releases import Span
 
 _INT64_OPS = frozenset(
@@ -17,7 +17,11 @@ _INT64_OPS = frozenset(
 PROFILE = Profile(
     names.WEBGPU,
     "native WebGPU",
-    hazards=[*standard_ops.hazard, *windows.hazard, *fused_ops.hazard, *capture.hazard],
+    hazards=[
+        each
+        for part in (standard_ops, windows, attention, fused_ops, capture)
+        for each in part.hazard
+    ],
     limits=common.WEB_LIMITS,
     costs=dataclasses.replace(common.WEB_COSTS, branching=4),
     in_browsers=True,

@@ -3,7 +3,7 @@
 from fusions.analysis.fact import Site
 from fusions.analysis.operators import MHA, REDUCTIONS, RESHAPES
 from fusions.providers.hazard import Answer, Catalogue, Device, any_of, differs
-from fusions.providers.profiles.webgpu.fused_ops import has_odd_heads, result_width
+from fusions.providers.profiles.webgpu.attention import has_odd_heads, result_width
 
 hazard = Catalogue()
 

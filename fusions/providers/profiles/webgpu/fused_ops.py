@@ -1,12 +1,10 @@
-"""Hazards of attention, the skip norms and the runtime's other own operators."""
+"""Hazards of the skip norms, and of the runtime's other own operators but attention."""
 
 from typing import Any
 
 from fusions.analysis import dims
-from fusions.analysis.dims import Dim, Unknowable
 from fusions.analysis.fact import Site
-from fusions.analysis.operators import GQA, MHA, SKIP_NORMS
-from fusions.analysis.shapes import group_head_size
+from fusions.analysis.operators import SKIP_NORMS
 from fusions.graph import Type, kind, producer, sole_reader, walk
 from fusions.providers.hazard import (
     EMPTY,
@@ -18,130 +16,21 @@ from fusions.providers.hazard import (
     Verdict,
     Way,
     all_of,
-    answer,
     differs,
     equals,
-    exceeds,
     fits_binding,
     fused,
     has_elements,
 )
 from fusions.providers.profiles import common, shared
-from fusions.providers.profiles.common import PACKED_ATTENTION, SKIP_LAYER_NORM, SKIP_RMS_NORM
+from fusions.providers.profiles.common import SKIP_LAYER_NORM, SKIP_RMS_NORM
 
 hazard = Catalogue()
-_AROUND_FLASH: tuple[Way, ...] = (Way.CPU_ONLY, Way.SCORES_OUTPUT, Way.WIDER_VALUES, Way.IDLE_SINK)
-_AROUND_FLASH += (Way.RESTATED, Way.FORMULA)
 
-hazard(MHA, error="key_padding_mask", ways=(Way.RESTATED,))(common.key_padding_mask)
-hazard(MHA, error="Packed")(common.packed_qkv)
-hazard(MHA, error="same shape", ways=(Way.JOINED_HEADS,))(common.unequal_split_heads)
-hazard(MHA)(common.past_without_present)
-hazard(GQA, error="multiple of", rare=True)(common.odd_group_heads)
-hazard(GQA, error="batch_size must be 1", rare=True)(common.continued_batch)
-hazard(MHA, until="1.23", error="with code", costly=True)(common.unwritten_scores)
-hazard(MHA, PACKED_ATTENTION, error="attention_bias", ways=(Way.BIAS_ROWS, Way.RESTATED))(
-    common.bias_without_rows
-)
-hazard(MHA, GQA, error="dispatch", rare=True, ways=(Way.PRECOMPUTED,))(common.no_queries)
 hazard(*SKIP_NORMS, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(common.fp16_skip_epsilon)
 hazard(SKIP_LAYER_NORM, rare=True, weakness=FP16_STATISTICS)(common.fp16_skip_centring)
 hazard(*SKIP_NORMS, until="1.24", ways=(Way.FULL_OPERANDS,))(common.skip_without_batch)
-hazard(MHA, until="1.23", ways=(Way.RAISED_MASK,))(shared.lowest_bias)
 hazard(SKIP_RMS_NORM, until="1.26", ways=(Way.FORMULA,))(common.skip_rms_bias)
-
-
-def has_odd_heads(node: Site) -> bool:
-    width = node.length(0, -1)
-    if not isinstance(width, int):
-        raise Unknowable
-    return width % (4 * node.count("num_heads")) != 0
-
-
-def result_width(node: Site) -> Dim:
-    values = node.shape("value")
-    return values[1] * values[3] if len(values) == 4 else node.length("value", 2)
-
-
-def _takes_flash(node: Site, on: Device) -> Answer | bool:
-    if on.adapter != "any":
-        return False
-    if node.node.op_type != "MultiHeadAttention":
-        return not common.is_smooth(node)
-    if node.result("qk") or not node.has("value") or has_odd_heads(node):
-        return False
-    return equals(node, result_width(node), node.length("query", 2))
-
-
-@hazard(MHA, GQA, PACKED_ATTENTION, since="1.29", ways=_AROUND_FLASH, weakness="flash")
-def flash_long_query(node: Site, on: Device) -> Answer:
-    """From 32 query tokens up, the flash kernel gives wrong values on adapters other than
-    NVIDIA's and Apple's."""
-    return all_of(_takes_flash(node, on), exceeds(node, node.length(0, 1), 31))
-
-
-@hazard(MHA, GQA, PACKED_ATTENTION, until="1.28", ways=_AROUND_FLASH, weakness="flash")
-def flash_any_query(node: Site, on: Device) -> Answer:
-    """From 2 query tokens up, the flash kernel gives wrong values on some adapters, NVIDIA's
-    among them."""
-    on = on._replace(adapter="apple" if on.adapter == "apple" else "any")
-    return all_of(_takes_flash(node, on), exceeds(node, node.length(0, 1), 1))
-
-
-@hazard(
-    MHA, GQA, PACKED_ATTENTION, since="1.24", until="1.28", ways=_AROUND_FLASH, weakness="flash"
-)
-def flash_ragged_heads(node: Site, on: Device) -> Answer:
-    """For one query token, the flash kernel is wrong unless the head size is a multiple of 16."""
-    one = all_of(_takes_flash(node, on._replace(adapter="any")), equals(node, node.length(0, 1), 1))
-    return one and all_of(one, _head_size(node) % 16 != 0)
-
-
-def _head_size(node: Site) -> int:
-    if kind(node.node) == GQA:
-        return group_head_size(node)
-    width = node.fixed("weights", 1) // 3 if node.has("weights") else node.fixed(0, -1)
-    return width // node.count("num_heads")
-
-
-@hazard(MHA, PACKED_ATTENTION, until="1.23", ways=(Way.FULL_BIAS, Way.RESTATED))
-def shared_bias(node: Site, on: Device) -> Answer | bool:
-    """An `attention_bias` is read as if it spanned every batch entry and every head."""
-    return common.bias_is_shared(node)
-
-
-@hazard("Softmax", MHA, GQA, ways=(Way.CPU_ONLY,))
-def oversized_scores(node: Site, on: Device) -> list[Bound]:
-    """Scores that the adapter cannot bind whole give wrong values."""
-    if node.node.op_type == "Softmax":
-        return fits_binding(node, on, "the input of a Softmax is", *node.shape())
-    if kind(node.node) == GQA and not common.is_smooth(node):
-        return []  # The flash kernel keeps no scores.
-    batch, queries, _ = node.shape("query", 3)
-    heads = node.count("num_heads")
-    return fits_binding(node, on, "attention scores are", batch, heads, queries, _keys(node))
-
-
-@hazard(MHA, ways=(Way.CPU_ONLY,))
-def oversized_attention(node: Site, on: Device) -> list[Bound]:
-    """Queries, keys or values that the adapter cannot bind whole give wrong values."""
-    batch, queries, width = node.shape("query", 3)
-    widest = node.sizes.maximum(width, result_width(node))
-    what = "the queries, keys or values of an attention are"
-    return [
-        b for n in (queries, _keys(node)) for b in fits_binding(node, on, what, batch, n, widest)
-    ]
-
-
-def _keys(node: Site) -> Dim:
-    if kind(node.node) == GQA:
-        total = node.fact("total_sequence_length")
-        return total.items[0] if total and total.items else node.length("query", 1) + _cached(node)
-    return node.length("key", -2) + _cached(node)
-
-
-def _cached(node: Site) -> Dim:
-    return node.length("past_key", 2) if node.has("past_key") else 0
 
 
 @hazard(*SKIP_NORMS)
@@ -193,32 +82,6 @@ def fp16_centring_on_load(node: Site, on: Device) -> Verdict:
     """The runtime fuses it with the Add before it, into a kernel that subtracts the mean in
     fp16."""
     return _is_fused_on_load(node, on) and common.fp16_skip_centring(node, on)
-
-
-@hazard(MHA, GQA, ways=(Way.EMPTY_PAST, Way.RESTATED))
-def present_without_past(node: Site, on: Device) -> Answer | bool:
-    """Without a past, only the flash kernel writes the present rightly."""
-    if node.has("past_key") or node.result("present_key") is None:
-        return False
-    return Answer(Answer.YES - answer(_takes_flash(node, on._replace(adapter="any"))))
-
-
-@hazard(PACKED_ATTENTION, error="crashed|must not be empty", ways=(Way.RESTATED,))
-def attention_without_bias(node: Site, on: Device) -> bool:
-    """The kernel crashes without a projection bias."""
-    return not node.has("bias")
-
-
-@hazard(GQA, ways=(Way.FORMULA,))
-def softcap(node: Site, on: Device) -> bool:
-    """The kernel ignores `softcap`."""
-    return bool(node.attribute("softcap"))
-
-
-@hazard(GQA, ways=(Way.SEPARATE_ROTARY,))
-def position_ids(node: Site, on: Device) -> bool:
-    """The kernel ignores `position_ids`, and counts from the length of the past."""
-    return node.has("position_ids")
 
 
 @hazard(*SKIP_NORMS, ways=(Way.FULL_OPERANDS,))
