@@ -34,7 +34,7 @@ hazard(MHA, error="empty", rare=True, ways=(Way.PRECOMPUTED,))(common.no_queries
 hazard(*SKIP_NORMS, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(common.fp16_skip_epsilon)
 hazard(SKIP_LAYER_NORM, rare=True, weakness=FP16_STATISTICS)(common.fp16_skip_centring)
 hazard(*SKIP_NORMS, ways=(Way.FULL_OPERANDS,))(common.skip_without_batch)
-hazard(MHA, since="1.23", until="1.23", ways=(Way.RAISED_MASK,))(shared.lowest_bias)
+hazard(MHA, since="1.21", until="1.23", ways=(Way.RAISED_MASK,))(shared.lowest_bias)
 hazard(SKIP_RMS_NORM, ways=(Way.FORMULA,))(common.skip_rms_bias)
 
 
