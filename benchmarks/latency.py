@@ -27,7 +27,7 @@ class Race:
     name: str
     entries: dict[str, tuple[Path | ir.Model, Setup]]
     sizes: dict[str, Sizes]
-    rounds: int = 6
+    rounds: int = 8
 
 
 def pack(races, folder):

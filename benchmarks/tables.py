@@ -157,7 +157,7 @@ def _chart(rows):
     axes.bar_label(bars, fmt="%.2fx", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel(f"Speedup over the best peer in Chromium (geometric mean {_mean(rows):.2f}x)")
+    axes.set_xlabel(f"Speedup over the best peer (geometric mean {_mean(rows):.2f}x)")
     figure.savefig(DOCS / "speedup.svg", metadata={"Date": None, "Creator": None})
 
 
@@ -184,8 +184,8 @@ def main(folder):
         form = forms.get(name.removesuffix("-python"), partial(_latency, wrong=wrong))
         text = re.sub(rf"(?<=<!-- {name} -->\n\n)(\|.*\n)*", _markdown(list(form(rows))), text)
     page.write_text(text)
-    if "suite" in results:
-        _chart(min(_runs(results["suite"]), key=_mean))
+    if "suite-python" in results:
+        _chart(min(_runs(results["suite-python"]), key=_mean))
 
 
 if __name__ == "__main__":
