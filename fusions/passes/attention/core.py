@@ -15,7 +15,7 @@ from fusions.passes.attention import kernels
 from fusions.passes.attention.heads import join_heads, split_heads
 from fusions.passes.attention.operator import Attention
 from fusions.passes.attention.scores import Scores, Step, by_head, steps_into, trace, unscaled
-from fusions.passes.attention.softmax import require_last_axis
+from fusions.passes.attention.softmax import require_last_axis, unshifted
 from fusions.rewrite import Match, Refusal, Replacement, any_op, op, var
 from fusions.rewrite.reshaping import expand, reshape, swap_last_two, transpose
 
@@ -34,8 +34,8 @@ def recognize(m: Match) -> Replacement:
         return None
     softmax, after = found
     require_last_axis(m, softmax)
-    if (traced := trace(operands(softmax)[0])) is None:
-        is_capped = trace(operands(softmax)[0], also=("Tanh",)) is not None
+    if (traced := trace(masked := unshifted(m, operands(softmax)[0]))) is None:
+        is_capped = trace(masked, also=("Tanh",)) is not None
         raise Refusal(_CAPPED if is_capped else _NO_PRODUCT)
     product, before = traced
     m.include(softmax, product, *(step.node for step in after))

@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from fusions.analysis.axes import softmax_axis
+from fusions.analysis.axes import reduced_axes, softmax_axis
 from fusions.analysis.dims import Dim
-from fusions.graph import Type
+from fusions.graph import Type, operands, producer
 from fusions.providers.hazard import SOFTMAX_FLOOR
 from fusions.rewrite import Match
 from fusions.rewrite.lengths import size
@@ -14,6 +14,19 @@ from fusions.rewrite.lengths import size
 def require_last_axis(m: Match, softmax: ir.Node) -> None:
     rank = len(m.shape(softmax.inputs[0]))
     m.require(softmax_axis(m.site(softmax)) == rank - 1, "the Softmax is not over the last axis")
+
+
+def unshifted(m: Match, scores: ir.Value) -> ir.Value:
+    """Look behind the subtraction of each row's greatest number, which a Softmax does not see."""
+    shift = producer(scores, "Sub")
+    top = shift and producer(shift.inputs[1], "ReduceMax")
+    if shift is None or top is None or top.inputs[0] is not shift.inputs[0]:
+        return scores
+    site = m.site(top)
+    if list(reduced_axes(site)) != [len(site.shape()) - 1] or not site.attribute("keepdims", 1):
+        return scores
+    m.include(shift, top)
+    return operands(shift)[0]
 
 
 def lowest(dtype: Type) -> float:
