@@ -100,9 +100,9 @@ def _release_scores(workspace: Workspace, graph: ir.Graph) -> None:
 
     One always gets a reader, since hazards count on the error that this causes in some releases.
     """
-    attentions = (node for node in graph if kind(node) == MHA and _may_stop(workspace, node))
-    every = [result(node, _SCORES_SLOT) for node in attentions]
-    for index, scores in enumerate(filter(None, every)):
+    every = {node: result(node, _SCORES_SLOT) for node in graph if kind(node) == MHA}
+    readable = [scores for node, scores in every.items() if scores and _may_stop(workspace, node)]
+    for index, scores in enumerate(readable):
         if is_used(scores):
             continue
         shape = workspace.facts[scores].shape or ()
@@ -117,7 +117,7 @@ def _release_scores(workspace: Workspace, graph: ir.Graph) -> None:
 def _may_stop(workspace: Workspace, attention: ir.Node) -> bool:
     """A model's own unread scores get no reader where it would stop a runtime that is promised."""
     target = workspace.target
-    if result(attention, _SCORES_SLOT) is None or target.provider is None:
+    if target.provider is None:
         return False
     found = workspace.exposure.anywhere(attention)
     return not any(

@@ -23,7 +23,7 @@ def unshifted(m: Match, scores: ir.Value) -> ir.Value:
     if shift is None or top is None or top.inputs[0] is not shift.inputs[0]:
         return scores
     site = m.site(top)
-    if list(reduced_axes(site)) != [len(site.shape()) - 1] or not site.attribute("keepdims", 1):
+    if reduced_axes(site) != [len(site.shape()) - 1] or not site.attribute("keepdims", 1):
         return scores
     m.include(shift, top)
     return operands(shift)[0]

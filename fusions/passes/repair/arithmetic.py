@@ -14,7 +14,7 @@ _ACTIVATION_PARAMETERS |= {"Clip": ("min", "max")}
 
 
 def shifted_softmax(m: Match, node: Site) -> Outputs:
-    scores, axis = node.value("input"), softmax_axis(node)
+    scores, axis = first(node), softmax_axis(node)
     axes = [axis] if node.signature.since >= 13 else list(range(axis, len(node.shape())))
     return m.copy(node.node, m.op.Sub(scores, m.op.ReduceMax(scores, axes=axes)))
 

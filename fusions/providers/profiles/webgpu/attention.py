@@ -50,9 +50,7 @@ def result_width(node: Site) -> Dim:
     return values[1] * values[3] if len(values) == 4 else node.length("value", 2)
 
 
-def _takes_flash(node: Site, on: Device) -> Answer | bool:
-    if on.adapter != "any":
-        return False
+def _takes_flash(node: Site) -> Answer | bool:
     if node.node.op_type != "MultiHeadAttention":
         return not common.is_smooth(node)
     if node.result("qk") or not node.has("value") or has_odd_heads(node):
@@ -64,15 +62,14 @@ def _takes_flash(node: Site, on: Device) -> Answer | bool:
 def flash_long_query(node: Site, on: Device) -> Answer:
     """From 32 query tokens up, the flash kernel gives wrong values on adapters other than
     NVIDIA's and Apple's."""
-    return all_of(_takes_flash(node, on), exceeds(node, node.length(0, 1), 31))
+    return all_of(on.adapter == "any" and _takes_flash(node), exceeds(node, node.length(0, 1), 31))
 
 
 @hazard(MHA, GQA, PACKED_ATTENTION, until="1.28", ways=_AROUND_FLASH, weakness="flash")
 def flash_any_query(node: Site, on: Device) -> Answer:
     """From 2 query tokens up, the flash kernel gives wrong values on some adapters, NVIDIA's
     among them."""
-    on = on._replace(adapter="apple" if on.adapter == "apple" else "any")
-    return all_of(_takes_flash(node, on), exceeds(node, node.length(0, 1), 1))
+    return all_of(on.adapter != "apple" and _takes_flash(node), exceeds(node, node.length(0, 1), 1))
 
 
 @hazard(
@@ -80,7 +77,7 @@ def flash_any_query(node: Site, on: Device) -> Answer:
 )
 def flash_ragged_heads(node: Site, on: Device) -> Answer:
     """For one query token, the flash kernel is wrong unless the head size is a multiple of 16."""
-    one = all_of(_takes_flash(node, on._replace(adapter="any")), equals(node, node.length(0, 1), 1))
+    one = all_of(_takes_flash(node), equals(node, node.length(0, 1), 1))
     return one and all_of(one, _head_size(node) % 16 != 0)
 
 
@@ -136,7 +133,7 @@ def present_without_past(node: Site, on: Device) -> Answer | bool:
     """Without a past, only the flash kernel writes the present rightly."""
     if node.has("past_key") or node.result("present_key") is None:
         return False
-    return Answer(Answer.YES - answer(_takes_flash(node, on._replace(adapter="any"))))
+    return Answer(Answer.YES - answer(_takes_flash(node)))
 
 
 @hazard(PACKED_ATTENTION, error="crashed|must not be empty", ways=(Way.RESTATED,))
