@@ -14,7 +14,7 @@ from fusions.analysis.operators import REDUCTIONS
 from fusions.graph import constant, operands
 from fusions.passes.repair.pieces import Outputs, cropped, first, padded
 from fusions.rewrite import Match
-from fusions.rewrite.lengths import shape_of
+from fusions.rewrite.lengths import shape_of, sizes
 from fusions.rewrite.reshaping import expand, reshape
 
 _MOST_ROWS = 65_535
@@ -78,7 +78,13 @@ def another_axis(m: Match, node: Site) -> Outputs:
 
 def flattened(m: Match, node: Site) -> Outputs:
     rows = m.op.Flatten(first(node), axis=softmax_axis(node))
-    return m.op.Reshape(m.copy(node.node, rows, axis=1), shape_of(m, first(node)))
+    result, shape = m.copy(node.node, rows, axis=1), node.shape()
+    if not all(map(m.sizes.positive, shape)):
+        # A 0 tells Reshape to copy its source's length, so the source must be empty there too.
+        lead = [m.sizes.minimum(length, 1) for length in shape[:-1]]
+        line = m.op.Reshape(m.op.Flatten(result, axis=0), [*(1 for _ in lead), -1])
+        result = m.op.Expand(line, sizes(m, (*lead, 1)))
+    return m.op.Reshape(result, shape_of(m, first(node)))
 
 
 def full_operands(m: Match, node: Site) -> Outputs:
@@ -94,6 +100,10 @@ def _full_shapes(m: Match, node: Site) -> dict[str, Shape]:
     match node.node.op_type:
         case "Gemm":
             return {"C": (1,)}
+        case "MatMul":
+            lead = m.shape(node.node.outputs[0])[:-2]
+            stacks = {name: node.shape(name) for name in "AB" if len(node.shape(name)) > 2}
+            return {k: (*lead[2 - len(v) :], *v[-2:]) for k, v in stacks.items()}
         case "Pow":
             return dict.fromkeys(("X", "Y"), m.shape(node.node.outputs[0]))
         case "RotaryEmbedding":
