@@ -54,6 +54,7 @@ def finish(workspace: Workspace, interface: Interface) -> Release | None:
     model = workspace.model
     make_runnable(workspace)
     checks.add(workspace)
+    checks.keep_jsep_stopped(workspace)
     protect_uploads(workspace)
     separate_constants(workspace)
     try:

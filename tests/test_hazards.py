@@ -5,7 +5,7 @@ A failure may mean that a release has fixed one. `test_releases.py` does the sam
 
 import pytest
 from hazard_samples import SAMPLES
-from helpers import ROOT
+from helpers import ROOT, parse
 
 import fusions
 from fusions.providers import names, overtaking
@@ -60,6 +60,16 @@ def test_the_plugin_fails_as_stated_and_not_after_optimize(sample, plugin):
 @pytest.mark.parametrize("sample", [each for each in SAMPLES if each.needs_older_plugin], ids=str)
 def test_the_older_plugin_fails_as_stated(sample, older_plugin):
     assert sample.is_specific(sample.outcome(older_plugin))
+
+
+@pytest.mark.parametrize(("right", "stops"), [("2,1,4,4", True), ("2,2,4,4", False)])
+def test_a_repair_does_not_lead_jsep_to_wrong_values(right, stops):
+    """JSEP stops at the product with a vector, and may be wrong where the other one broadcasts."""
+    model = parse(f"""g (float[2,2,4,4] a, float[{right}] b, float[4] v) => (y)
+        {{ product = MatMul(a, b)  y = MatMul(product, v) }}""")
+    assert any("JSEP" in each for each in fusions.optimize(model, "webgpu").report.checks) == stops
+    aimed = fusions.optimize(model, "js").report
+    assert not aimed.checks and not aimed.after.hazards
 
 
 @pytest.mark.parametrize("sample", [each for each in SAMPLES if each.is_repaired], ids=str)

@@ -9,7 +9,6 @@ from fusions.analysis.schemas import signature_of
 from fusions.graph import walk
 from fusions.providers import names
 from fusions.providers.exposure import Exposure
-from fusions.providers.hazard import Answer
 from fusions.providers.loaders import loaders
 from fusions.providers.placement import Placement, becomes_initializer
 from fusions.providers.profile import Profile
@@ -80,6 +79,5 @@ def _faulty_releases(placement: Placement) -> set[Release]:
         each.profile.release
         for node in walk(placement.facts.model.graph)
         for each in exposure.of(node)
-        if each.profile.release
-        and (each.answer is Answer.YES or not (each.bounds or each.hazard.rare))
+        if each.profile.release and each.is_likely
     }

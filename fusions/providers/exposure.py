@@ -24,6 +24,11 @@ class Finding(NamedTuple):
     """If there are any, the node is safe whenever they hold."""
 
     @property
+    def is_likely(self) -> bool:
+        """Whether it takes no unusual input, and no very large one."""
+        return self.answer is Answer.YES or not (self.bounds or self.hazard.rare)
+
+    @property
     def excuses(self) -> tuple[str, str]:
         """What an original with this fault excuses: wrong values of its kind on the same provider,
         and errors of its kind on any."""

@@ -71,6 +71,7 @@ class Way(enum.Enum):
     SEPARATE_CROPPING = "Crop it beforehand."
     FLOOR_MODE = "Pad the ends, so that rounding down gives the same windows."
     CROPPED = "Compute the whole result, and crop it."
+    DILATED = "Dilate a kernel of one element, which changes nothing but the shader."
     MORE_CHANNELS = "Pad the input channels to a multiple of 4."
     WIDER_GROUPS = "Pad each group's output channels to a multiple of 4."
     CHAIN_IN_FP32 = "Compute from the squares on in fp32."

@@ -10,7 +10,6 @@ from fusions.analysis.schemas import signature_of, type_name
 from fusions.graph import Type, attribute, is_check, kind, label, operands, sole_reader, uses, walk
 from fusions.providers import copies, names
 from fusions.providers.exposure import Exposure
-from fusions.providers.hazard import Answer
 from fusions.providers.placement import FORMAT, Placement
 from fusions.providers.support import HARMLESS, Cause, Miss
 from fusions.report.data import Copy, Fallback, Finding, Node, Operator, Survey
@@ -39,10 +38,9 @@ def _hazards(
     target = placement.target
     for node in nodes if target.provider else ():
         for each in exposure.of(node):
-            likely = each.answer is Answer.YES or not (each.bounds or each.hazard.rare)
-            if likely and each.profile in target.required:
+            if each.is_likely and each.profile in target.required:
                 yield each.hazard.name, each.hazard.effect, node
-            elif likely and target.is_browser:
+            elif each.is_likely and target.is_browser:
                 yield each.hazard.name, f"{each.hazard.effect} That is on {each.profile}.", node
 
 

@@ -21,10 +21,12 @@ from fusions.graph import (
     is_used,
     kind,
     label,
+    operands,
     result,
     walk,
 )
 from fusions.providers.hazard import Bound
+from fusions.providers.names import JS
 from fusions.providers.profiles.common import unwritten_scores
 from fusions.rewrite import input_checks
 from fusions.rewrite.lengths import host_type, size
@@ -39,6 +41,7 @@ MODERATE = 2**30
 _ON_GPUS = "on a GPU "
 """Begins the checks that spare the CPU: those for empty tensors, and all in a result for it."""
 _SCORES_SLOT = 3
+_FAULTY_ON_JSEP = "on JSEP a node could give wrong values; --ep js makes a result that runs there"
 
 
 def add(workspace: Workspace) -> None:
@@ -62,6 +65,19 @@ def stop_jsep(workspace: Workspace, value: ir.Value, violation: str) -> None:
     m = builder(workspace, min(workspace.readers(value), key=workspace.positions.__getitem__))
     floats = value if m.dtype(value) in FLOATS else m.cast(value, Type.FLOAT)
     finish(workspace, m, m.op.Slice(floats, [0], [0], steps=[1]), violation)
+
+
+def keep_jsep_stopped(workspace: Workspace) -> None:
+    """A repair must not take JSEP past an error, and on to a fault that is too costly to repair."""
+    is_bystander = any(each.provider == JS for each in workspace.target.bystanders)
+    if JS not in workspace.journal.revived or not is_bystander or workspace.opset < 10:
+        return
+    workspace.exposure.forget()
+    for node in workspace.model.graph:
+        for each in workspace.exposure.of(node):
+            if each.profile.provider == JS and each.hazard.silent and each.is_likely:
+                stop_jsep(workspace, operands(node)[0], _FAULTY_ON_JSEP)
+                return
 
 
 def described(model: ir.Model) -> list[str]:

@@ -70,6 +70,7 @@ class Edit:
         m, journal, name = self._match, self._workspace.journal, self._pass.name
         journal.steps.append(Step(name, tuple(map(label, m.nodes))))
         journal.repairs += [(f.hazard.name, f.hazard.effect, label(m.root)) for f in m.repaired]
+        journal.revived.update(f.profile.provider for f in m.repaired if not f.hazard.silent)
         journal.unproven.update(self._risks.unproven)
         journal.moderate.update(dict.fromkeys(m.moderate))
         if self._risks.excused:

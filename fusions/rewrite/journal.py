@@ -32,6 +32,8 @@ class Journal:
     """For each node that ends a near match, the reason that each pass gave."""
     repairs: list[tuple[str, str, str]] = dataclasses.field(default_factory=list)
     """The name and the effect of a hazard, and the label of the node that had it."""
+    revived: set[str] = dataclasses.field(default_factory=set)
+    """The providers on which a node that was repaired used to stop the run."""
     notes: dict[str, None] = dataclasses.field(default_factory=dict)
 
     growth: Counter[str] = dataclasses.field(default_factory=Counter)

@@ -46,6 +46,10 @@ def separate_padding(m: Match, node: Site) -> Outputs:
     return m.copy(node.node, padded(m, node.value("X"), ends), pads=None, auto_pad="VALID")
 
 
+def dilated(m: Match, node: Site) -> Outputs:
+    return m.copy(node.node, dilations=[2] * (len(node.shape("W")) - 2))
+
+
 def more_channels(m: Match, node: Site) -> Outputs:
     ends = {1: (0, -node.fixed("W", 1) % _VECTOR)}
     return m.copy(node.node, *(padded(m, node.value(name), ends) for name in "XW"))

@@ -69,6 +69,7 @@ _BUILDERS: dict[Way, Build | dict[str, Build]] = {
     Way.SEPARATE_CROPPING: movement.separate_cropping,
     Way.FLOOR_MODE: pools.floor_mode,
     Way.CROPPED: convolutions.cropped_afterwards,
+    Way.DILATED: convolutions.dilated,
     Way.MORE_CHANNELS: convolutions.more_channels,
     Way.WIDER_GROUPS: convolutions.wider_groups,
     Way.CHAIN_IN_FP32: types.chain_in_fp32,

@@ -50,7 +50,7 @@ def is_empty(node: Site, shape: tuple[Dim, ...]) -> Answer:
     return any_of(*(equals(node, length, 0) for length in shape))
 
 
-def _is_plain_conv(node: Site) -> bool:
+def is_plain_conv(node: Site) -> bool:
     return node.attribute("group", 1) == 1 and len(node.shape("W")) <= 4
 
 
@@ -63,14 +63,14 @@ def is_pointwise(node: Site) -> bool:
 
 def pointwise_end_padding(node: Site, on: Device) -> bool:
     """A 1x1 convolution ignores padding that is only at the ends."""
-    if not any(node.attribute("pads", ())) or not _is_plain_conv(node):
+    if not any(node.attribute("pads", ())) or not is_plain_conv(node):
         return False
     return is_pointwise(node)
 
 
 def end_padding_of_small_image(node: Site, on: Device) -> Answer | bool:
     """On an image the size of its kernel, a convolution ignores padding only at the ends."""
-    if not (pads_itself(node) or any(node.attribute("pads", ()))) or not _is_plain_conv(node):
+    if not (pads_itself(node) or any(node.attribute("pads", ()))) or not is_plain_conv(node):
         return False
     is_small = all_of(*(equals(node, each.length, each.size) for each in windows(node)))
     found = padded_windows(node) if is_small else []

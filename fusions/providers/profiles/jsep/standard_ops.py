@@ -128,6 +128,14 @@ def place_in_vector(node: Site, on: Device) -> bool:
     return len(node.shape()) == 1
 
 
+@hazard("MatMul", until="1.20", costly=True, ways=(Way.FULL_OPERANDS,))
+def stale_broadcast(node: Site, on: Device) -> bool:
+    """The kernel reuses the shader of an earlier product that broadcast along other axes, or along
+    none."""
+    leads = (reversed(node.shape(name)[:-2]) for name in "AB")
+    return any(a != b and 1 in (a, b) for a, b in zip(*leads))
+
+
 @hazard("CumSum", ways=(Way.ON_CPU,), costly=True)
 def reverse_sum(node: Site, on: Device) -> bool:
     """The shader for `reverse` does not compile."""

@@ -8,7 +8,7 @@ from fusions.analysis.dims import Unknowable
 from fusions.analysis.fact import Site, paired
 from fusions.analysis.windows import padded_windows, pads_itself, resized_axes
 from fusions.graph import Type, array
-from fusions.providers.hazard import Answer, Catalogue, Device, Way, any_of
+from fusions.providers.hazard import Answer, Catalogue, Device, Way, any_of, exceeds
 from fusions.providers.profiles import shared
 from fusions.providers.profiles.shared import CONVOLUTIONS, GLOBAL_POOLS, POOLS
 
@@ -67,6 +67,15 @@ def automatic_padding(node: Site, on: Device) -> Answer | bool:
 def low_maximum(node: Site, on: Device) -> Answer | bool:
     """The kernel gives -100,000 for a window in which all numbers are less."""
     return node.dtype() == Type.FLOAT and Answer.MAYBE
+
+
+@hazard(*CONVOLUTIONS, until="1.20", costly=True, ways=(Way.DILATED,))
+def stale_batch(node: Site, on: Device) -> Answer | bool:
+    """A pointwise convolution of several images is wrong if it reuses the shader for one."""
+    is_dilated = max(node.attribute("dilations", [1])) > 1
+    if is_dilated or not (shared.is_plain_conv(node) and shared.is_pointwise(node)):
+        return False
+    return any(length != 1 for length in node.shape()[2:]) and exceeds(node, node.length(0, 0), 1)
 
 
 @hazard("ConvTranspose", error="2-dimensional", ways=(Way.AS_CONV,))
