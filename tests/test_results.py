@@ -103,6 +103,22 @@ def test_long_chains_of_sizes_keep_their_values(child):
     assert_same(child, model, fusions.optimize(model, "webgpu").model)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        """g (float[B,4,S,8] q, float[B,1,8,T] k, float[B,1,T,8] v, float[B,4,S,T] bias) => (y)
+        { s = MatMul(q, k)  u = Add(s, bias)  p = Softmax(u)  y = MatMul(p, v) }""",
+        """g (float[B,S,16] x, float[B,1,S,S] mask) => (y)
+        { y = com.microsoft.MultiHeadAttention <num_heads = 2> (x, x, x, "", "", mask) }""",
+    ],
+    ids=["lengths that are uploaded", "a foreign attention"],
+)
+def test_an_attention_for_jsep_is_fused_once_and_for_all(text):
+    result = fusions.optimize(parse(text), "js")
+    assert "MultiHeadAttention" in {node.op_type for node in result.model.graph.node}
+    assert not fusions.optimize(result.model, "js").report.rewrites
+
+
 def test_an_opset_that_is_too_new_is_named():
     result = fusions.optimize(parse("g () => (y) <float k = {2}> { y = Neg(k) }", 99), "cpu")
     assert any("Opset 99 is newer" in note for note in result.report.notes)

@@ -32,6 +32,13 @@ def _same(site: Site, count: int) -> Shape:
     return items * count if len(items) == 1 else items
 
 
+@_rule("Compress")
+def _all_kept(site: Site, count: int) -> Shape:
+    if len(items := site.items(0)) != count:
+        raise Unknowable
+    return items
+
+
 @_rule("Cast")
 def _cast(site: Site, count: int) -> Shape:
     if site.attribute("to") == Type.BOOL:

@@ -46,7 +46,7 @@ def row(m: Match, operand: ir.Value, of: ir.Value) -> ir.Value:
 
 def scaled(m: Match, tensor: Tensor, factor: Array, *, afterwards: bool) -> ir.Value:
     """Fold into a weight a factor that the model applies to its product `afterwards`, or before."""
-    size = np.abs(factor)
+    size = np.abs(factor, dtype=np.float64)
     moderate = size.max(initial=0) < 1e8 and size[size != 0].min(initial=1) > 1e-16
     m.require(moderate, "the factor is too far from 1")
     if tensor.dtype not in FLOATS - {Type.BFLOAT16}:

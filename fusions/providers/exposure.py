@@ -15,6 +15,11 @@ from fusions.providers.placement import Placement, pin
 from fusions.providers.profile import Profile
 
 
+def stopping(kind: str) -> str:
+    """Return the excuse for errors of one kind, on any provider."""
+    return f"{kind} that stops"
+
+
 class Finding(NamedTuple):
     hazard: Hazard
     profile: Profile
@@ -32,7 +37,7 @@ class Finding(NamedTuple):
     def excuses(self) -> tuple[str, str]:
         """What an original with this fault excuses: wrong values of its kind on the same provider,
         and errors of its kind on any."""
-        return f"{self.hazard.kind} on {self.profile.provider}", f"{self.hazard.kind} that stops"
+        return f"{self.hazard.kind} on {self.profile.provider}", stopping(self.hazard.kind)
 
     def is_among(self, excuses: Collection[str]) -> bool:
         wrong, stopping = self.excuses

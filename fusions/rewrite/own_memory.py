@@ -76,7 +76,7 @@ def _pass_through_host(workspace: Workspace, value: ir.Value, readers: list[ir.N
     for node in (node for node in m.built if node.op_type != "Compress"):
         node.name = f"{CHECK}/{node.op_type}"  # No later run folds it.
     install(workspace, m, first)
-    for reader in readers:
+    for reader in (each for each in readers if each is not copy.producer()):
         for index in (at for at, each in enumerate(reader.inputs) if each is value):
             reader.replace_input_with(index, copy)
     workspace.journal.repairs.append((overtaking.NAME, overtaking.EFFECT, label(first)))

@@ -45,6 +45,8 @@ def recognize(m: Match) -> Replacement:
     lead = _batch_and_heads(m, query, before)
     heads, dtype = m.fixed(lead[1], "number of heads"), _working_type(m, product, before, after)
 
+    if not heads:
+        return None
     scores = Scores(m, lead, dtype)
     for step in before:
         scores.apply(step)

@@ -11,6 +11,8 @@ from fusions.graph import Type, is_used
 from fusions.passes.attention.heads import split_heads
 from fusions.passes.attention.operator import Attention
 from fusions.passes.attention.softmax import causal_bias, hiding
+from fusions.providers.exposure import stopping
+from fusions.providers.hazard import EMPTY
 from fusions.rewrite import Match, Replacement
 from fusions.rewrite.lengths import size
 from fusions.rewrite.reshaping import reshape
@@ -36,6 +38,7 @@ def multi_head(m: Match) -> Replacement:
 
 
 def _replacement(m: Match, attention: Attention) -> Replacement:
+    m.excuses.add(stopping(EMPTY))  # No GPU takes a fused attention without elements.
     attended, *presents = attention.build(m)
     return dict(zip(m.root.outputs, (attended, *(presents or (attention.key, attention.value)))))
 

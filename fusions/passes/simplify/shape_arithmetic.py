@@ -14,7 +14,16 @@ def _ends_arithmetic(node: ir.Node, facts: Facts) -> bool:
     if (items := facts[value].items) is None or dims.static(items) is not None:
         return False
     readers = (reader for reader, _ in uses(value) if reader.outputs)
-    return value.is_graph_output() or not all(facts[r.outputs[0]].items for r in readers)
+    is_end = value.is_graph_output() or not all(facts[r.outputs[0]].items for r in readers)
+    return is_end and not _is_protected(node)
+
+
+def _is_protected(node: ir.Node | None, depth: int = 4) -> bool:
+    """Lengths pass through a Compress to get memory of their own, and must keep doing so."""
+    if node is None or node.op_type == "Shape" or not depth:
+        return False
+    sources = (value.producer() for value in operands(node))
+    return node.op_type == "Compress" or any(_is_protected(each, depth - 1) for each in sources)
 
 
 def _has_computed_target(node: ir.Node, facts: Facts) -> bool:

@@ -109,6 +109,12 @@ def empty_past(node: Site, on: Device) -> Answer | bool:
     return node.has("past_key") and equals(node, node.length("past_key", 2), 0)
 
 
+@hazard(GQA, until="1.20", costly=True, ways=(Way.FORMULA,))
+def first_group_query(node: Site, on: Device) -> bool:
+    """The first release of the kernel gives wrong values for ordinary inputs."""
+    return True
+
+
 @hazard(GQA, costly=True, ways=(Way.FORMULA,))
 def ignored_masks(node: Site, on: Device) -> bool:
     """The kernel ignores `attention_bias`, `head_sink` and `local_window_size`."""

@@ -92,6 +92,12 @@ def uneven_cropping(node: Site, on: Device) -> Answer | bool:
     return any(each.after not in (each.before, each.before + 1) for each in padded_windows(node))
 
 
+@hazard("ConvTranspose", until="1.20", ways=(Way.CROPPED,))
+def uneven_line(node: Site, on: Device) -> bool:
+    """Over one axis, the kernel is wrong unless it crops both ends alike."""
+    return len(node.shape("W")) == 3 and len(set(node.attribute("pads", ()))) > 1
+
+
 @hazard(*POOLS, error="ceil", ways=(Way.FLOOR_MODE, Way.ON_CPU))
 def ceil_mode(node: Site, on: Device) -> bool:
     """The kernel rejects `ceil_mode`."""
