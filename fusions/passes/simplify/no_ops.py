@@ -115,8 +115,11 @@ def _implied_broadcast(m: Match) -> Replacement:
         if (node := producer(value, "Expand", "ConstantOfShape")) is None:
             continue
         narrow = [*inputs[:index], _before_broadcast(m, node), *inputs[index + 1 :]]
-        if m.root.op_type == "MatMul" and m.shape(narrow[index])[-2:] != m.shape(value)[-2:]:
-            continue
+        if m.root.op_type == "MatMul":
+            if (shape := m.shape(narrow[index]))[-2:] != m.shape(value)[-2:]:
+                continue
+            if set(shape[:-2]) == {1} and len(m.shape(inputs[1 - index])) >= len(shape):
+                narrow[index] = reshape(m, narrow[index], shape[-2:])  # No kernel broadcasts then.
         if m.shape(result := m.copy(m.root, *narrow)) == m.shape(m.output):
             m.include(node)
             return result

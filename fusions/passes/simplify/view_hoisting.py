@@ -73,16 +73,13 @@ def _gathered_rows(m: Match) -> Replacement:
 def _outer_product(m: Match) -> Replacement:
     """A product over an axis of length 1 is a broadcast, which can be formed either way round."""
     left, right = m.shape(m[column]), m.shape(m[row])
-    if (
-        len(left) != 3
-        or len(right) != 3
-        or left[2] != 1
-        or permutation(m.root, m.facts) != [0, 2, 1]
-    ):
+    if len(left) < 2 or len(right) != 3 or left[-1] != 1:
+        return None
+    if permutation(m.root, m.facts) != [0, 2, 1]:
         return None
     if constant(m[column]) is None or sole_reader(m.input()) is None:
         return None
-    lying = reshape(m, m[column], (left[0], 1, left[1]))
+    lying = reshape(m, m[column], (*(left[:-2] or [1]), 1, left[-2]))
     return m.op.Mul(reshape(m, m[row], (right[0], right[2], 1)), lying)
 
 
