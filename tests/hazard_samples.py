@@ -78,6 +78,10 @@ class Sample(NamedTuple):
     def hazards_in(self, model, release=None):
         return [each.hazard for each in self._findings(model, release)]
 
+    def explains(self, model, release):
+        """Whether some hazard that needs no unusual input, or is certain, applies to a model."""
+        return any(each.is_likely for each in self._findings(model, release))
+
     def _findings(self, model, release=None):
         profile = PROFILES[self.provider].at(release or self.last_release())
         target = Target(profile, [profile], graph_capture=self.needs_capture)

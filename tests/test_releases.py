@@ -127,11 +127,16 @@ def test_faults_of_the_other_backend(backend, runner_of):
     """One was ported from the other, so each may have a fault that was only seen in its twin."""
     runner, faults = runner_of(backend.runtime), []
     twin = {names.JS: names.WEBGPU, names.WEBGPU: names.JS}.get(backend.provider)
+    own = {each.hazard.name for each in SAMPLES if each.provider in (backend.provider, names.CPU)}
     for sample in (each for each in SAMPLES if each.provider == twin and not each.needs_capture):
         model = sample.case.model
-        if "oversized" in str(sample) or not can_run(model, runner, backend):
+        if (
+            sample.hazard.name in own
+            or "oversized" in str(sample)
+            or not can_run(model, runner, backend)
+        ):
             continue
-        if not sample._replace(provider=backend.provider).hazards_in(model, backend.release):
+        if not sample._replace(provider=backend.provider).explains(model, backend.release):
             outcome = sample.outcome(runner, provider=backend.provider)
             faults += [f"{sample}: {outcome}"] * is_silent(outcome)
     assert not faults, "\n".join(faults)

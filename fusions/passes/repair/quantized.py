@@ -72,6 +72,8 @@ def as_bytes(m: Match, node: Site) -> Outputs:
     if table.nbytes > weights.WHOLE_BYTES:
         return None
     given = node.operand("zero_points")
+    if given is None and shift:
+        return m.copy(node.node, packed(table.numpy()))
     zeros = m.weight(given).numpy() if given else np.zeros(dims.static(node.shape("scales")) or ())
     return m.copy(node.node, packed(table.numpy()), zero_points=packed(zeros))
 

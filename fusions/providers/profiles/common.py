@@ -117,6 +117,13 @@ def skip_rms_bias(node: Site, on: Device) -> bool:
     return node.has("bias")
 
 
+def odd_zero_points(node: Site, on: Device) -> bool:
+    """The kernel cannot take packed zero points whose rows end within a byte."""
+    if node.dtype() != Type.UINT8 or not node.has("zero_points"):
+        return False
+    return node.fixed("scales", -1) * node.count("bits", 4) % 8 != 0
+
+
 def fp16_skip_epsilon(node: Site, on: Device) -> bool:
     """In fp16 the inverse deviation overflows for an almost constant row, unless epsilon is at
     least 2.4e-10."""

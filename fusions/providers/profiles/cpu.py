@@ -2,6 +2,7 @@
 
 from fusions.analysis.fact import Site
 from fusions.analysis.operators import GQA, MHA
+from fusions.graph import Type
 from fusions.providers import names
 from fusions.providers.hazard import (
     Answer,
@@ -27,6 +28,9 @@ hazard(GQA, error="multiple of", rare=True)(common.odd_group_heads)
 hazard(GQA, error="batch_size must be 1", rare=True)(common.continued_batch)
 hazard(MHA, PACKED_ATTENTION, error="attention_bias", ways=(Way.BIAS_ROWS,))(
     common.bias_without_rows
+)
+hazard(fused("GatherBlockQuantized"), since="1.23", until="1.26", ways=(Way.WHOLE_BLOCKS,))(
+    common.odd_zero_points
 )
 
 
@@ -60,6 +64,14 @@ def mask_with_other_keys(node: Site, on: Device) -> Answer | bool:
 def four_bits_only(node: Site, on: Device) -> bool:
     """The kernel takes only 4-bit weights."""
     return node.count("bits", 4) != 4
+
+
+@hazard(
+    fused("GatherBlockQuantized"), error="not supported", since="1.22", until="1.22", costly=True
+)
+def zero_points_of_bytes(node: Site, on: Device) -> bool:
+    """A table of bytes with zero points does not load."""
+    return node.dtype() == Type.UINT8 and node.has("zero_points")
 
 
 PROFILE = Profile(names.CPU, "the CPU", hazards=hazard, has_own_memory=False, widens_fp16=True)

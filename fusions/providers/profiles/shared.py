@@ -235,6 +235,16 @@ def many_images(node: Site, on: Device) -> list[Bound]:
     return [Bound(node.length(0, 0), 65_535, violation)]
 
 
+def grouped_vectors(node: Site, on: Device) -> bool:
+    """A grouped convolution is wrong where a vector of output channels spans two groups."""
+    groups = node.attribute("group", 1)
+    if groups == 1:
+        return False
+    channels = node.fixed("W", 0)
+    each = channels // groups
+    return bool(each >= 4 and each % math.gcd(channels, 4))
+
+
 def one_channel_groups(node: Site, on: Device) -> bool:
     """A grouped ConvTranspose is wrong where each group reads several channels and writes one."""
     groups = node.attribute("group", 1)

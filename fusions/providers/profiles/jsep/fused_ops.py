@@ -109,9 +109,9 @@ def empty_past(node: Site, on: Device) -> Answer | bool:
     return node.has("past_key") and equals(node, node.length("past_key", 2), 0)
 
 
-@hazard(GQA, until="1.20", costly=True, ways=(Way.FORMULA,))
+@hazard(GQA, until="1.21", costly=True, ways=(Way.FORMULA,))
 def first_group_query(node: Site, on: Device) -> bool:
-    """The first release of the kernel gives wrong values for ordinary inputs."""
+    """The kernel gives wrong values for ordinary inputs: in 1.21, for long prompts."""
     return True
 
 

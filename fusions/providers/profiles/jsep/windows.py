@@ -1,7 +1,5 @@
 """Hazards of convolution, pooling and resizing."""
 
-import math
-
 import numpy as np
 
 from fusions.analysis.dims import Unknowable
@@ -22,6 +20,7 @@ hazard("MaxPool", error="OrtValue", ways=(Way.ON_CPU,))(shared.max_pool_indices)
 hazard("MaxPool", error="column major", ways=(Way.SPELT_OUT, Way.ON_CPU))(shared.column_major)
 hazard("Resize", error="Antialias", ways=(Way.AXIS_BY_AXIS,))(shared.antialias)
 hazard("Resize", rare=True, ways=(Way.AXIS_BY_AXIS,))(shared.nearest_ties)
+hazard(*CONVOLUTIONS, ways=(Way.WIDER_GROUPS,))(shared.grouped_vectors)
 hazard(*CONVOLUTIONS, ways=(Way.IN_PIECES,))(shared.many_images)
 hazard("ConvTranspose", since="1.22", ways=(Way.AS_CONV,))(shared.one_channel_groups)
 
@@ -32,17 +31,6 @@ def omitted_attributes(node: Site, on: Device) -> bool:
     given = [node.attribute(name) for name in ("strides", "dilations", "pads")]
     is_known = node.node.op_type == "ConvTranspose" and len(node.shape("W")) > 3
     return not (node.attribute("kernel_shape") or all(given) or is_known)
-
-
-@hazard(*CONVOLUTIONS, ways=(Way.WIDER_GROUPS,))
-def grouped_vectors(node: Site, on: Device) -> bool:
-    """A grouped convolution is wrong where a vector of output channels spans two groups."""
-    groups = node.attribute("group", 1)
-    if groups == 1:
-        return False
-    channels = node.fixed("W", 0)
-    each = channels // groups
-    return bool(each >= 4 and each % math.gcd(channels, 4))
 
 
 @hazard(*CONVOLUTIONS, error="padding", ways=(Way.SEPARATE_PADDING,))

@@ -31,6 +31,9 @@ hazard(*SKIP_NORMS, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(common.fp16_s
 hazard(SKIP_LAYER_NORM, rare=True, weakness=FP16_STATISTICS)(common.fp16_skip_centring)
 hazard(*SKIP_NORMS, until="1.24", ways=(Way.FULL_OPERANDS,))(common.skip_without_batch)
 hazard(SKIP_RMS_NORM, until="1.26", ways=(Way.FORMULA,))(common.skip_rms_bias)
+hazard(fused("GatherBlockQuantized"), error="same shape", ways=(Way.WHOLE_BLOCKS,))(
+    common.odd_zero_points
+)
 
 
 @hazard(*SKIP_NORMS)
@@ -160,14 +163,6 @@ def shared_beta(node: Site, on: Device) -> Answer | bool:
 def grouped_linear_heads(node: Site, on: Device) -> bool:
     """With more query heads than key heads, the result has too few columns."""
     return node.count("q_num_heads") > node.count("kv_num_heads")
-
-
-@hazard(fused("GatherBlockQuantized"), error="same shape", ways=(Way.WHOLE_BLOCKS,))
-def odd_zero_points(node: Site, on: Device) -> bool:
-    """The kernel rejects packed zero points whose rows end within a byte."""
-    if node.dtype() != Type.UINT8 or not node.has("zero_points"):
-        return False
-    return node.fixed("scales", -1) * node.count("bits", 4) % 8 != 0
 
 
 @hazard(fused("MatMulNBitsQkv"), error="storage buffers")

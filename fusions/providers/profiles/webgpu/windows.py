@@ -22,6 +22,7 @@ hazard("MaxPool", error="Indices", ways=(Way.ON_CPU,))(shared.max_pool_indices)
 hazard("MaxPool", error="column major", ways=(Way.SPELT_OUT, Way.ON_CPU))(shared.column_major)
 hazard("Resize", error="antialias", ways=(Way.AXIS_BY_AXIS,))(shared.antialias)
 hazard("Resize", rare=True, ways=(Way.AXIS_BY_AXIS,))(shared.nearest_ties)
+hazard(*CONVOLUTIONS, until="1.30", ways=(Way.WIDER_GROUPS,))(shared.grouped_vectors)
 hazard(*CONVOLUTIONS, until="1.23", ways=(Way.IN_PIECES,))(shared.many_images)
 hazard("ConvTranspose", ways=(Way.AS_CONV,))(shared.one_channel_groups)
 
