@@ -48,6 +48,7 @@ class Way(enum.Enum):
     EMPTY_PAST = "Give it a past of no tokens."
     SEPARATE_ROTARY = "Apply the rotary embedding beforehand."
     IDLE_SINK = "Add a sink of minus infinity, which rules out the flash kernel."
+    NEWER_ATTRIBUTE = "State an attribute with which the releases that are wrong do not load it."
     ZERO_BETA = "Add a beta of zeros."
     VIEW_BETWEEN = "Put a view before the norm, so that the runtime does not fuse it."
     RESTATED = "Restate it as MultiHeadAttention."

@@ -27,6 +27,10 @@ def idle_sink(m: Match, node: Site) -> Outputs:
     return m.copy_all(node.node, head_sink=node.operand("head_sink") or idle, smooth_softmax=1)
 
 
+def newer_attribute(m: Match, node: Site) -> Outputs:
+    return m.copy_all(node.node, k_quant_type="NONE")
+
+
 def empty_past(m: Match, node: Site) -> Outputs:
     shape = node.length(0, 0), node.count("kv_num_heads"), 0, group_head_size(node)
     nothing = expand(m, m.constant(np.zeros((1, *shape[1:]), node.dtype().numpy())), shape)

@@ -36,6 +36,7 @@ _BUILDERS: dict[Way, Build | dict[str, Build]] = {
     Way.EMPTY_PAST: {_GQA: group_query.empty_past},
     Way.SEPARATE_ROTARY: group_query.separate_rotary,
     Way.IDLE_SINK: {_GQA: group_query.idle_sink},
+    Way.NEWER_ATTRIBUTE: {_GQA: group_query.newer_attribute},
     Way.ZERO_BETA: norms.zero_beta,
     Way.VIEW_BETWEEN: norms.view_between,
     Way.PRECOMPUTED: shapes.precomputed,

@@ -60,6 +60,12 @@ def mask_with_other_keys(node: Site, on: Device) -> Answer | bool:
     )
 
 
+@hazard(GQA, until="1.23", ways=(Way.NEWER_ATTRIBUTE, Way.FORMULA))
+def wider_window(node: Site, on: Device) -> bool:
+    """The window of `local_window_size` holds one key more than in later releases."""
+    return bool(node.attribute("local_window_size", -1) > 0)
+
+
 @hazard(fused("MatMulNBits"), error="Only 4b", until="1.22", costly=True)
 def four_bits_only(node: Site, on: Device) -> bool:
     """The kernel takes only 4-bit weights."""

@@ -66,6 +66,12 @@ def stale_batch(node: Site, on: Device) -> Answer | bool:
     return any(length != 1 for length in node.shape()[2:]) and exceeds(node, node.length(0, 0), 1)
 
 
+@hazard("ConvTranspose", since="1.22", ways=(Way.AS_CONV,))
+def two_channels_to_one(node: Site, on: Device) -> bool:
+    """The shader that makes one channel of two does not compile."""
+    return node.shape("W")[:2] == (2, 1) and node.count("group", 1) == 1
+
+
 @hazard("ConvTranspose", error="2-dimensional", ways=(Way.AS_CONV,))
 def transposed_rank(node: Site, on: Device) -> bool:
     """The provider claims a ConvTranspose over more than two axes, and then fails on it."""

@@ -152,3 +152,21 @@ def softcap(node: Site, on: Device) -> bool:
 def position_ids(node: Site, on: Device) -> bool:
     """The kernel ignores `position_ids`, and counts from the length of the past."""
     return node.has("position_ids")
+
+
+@hazard(GQA, until="1.23", ways=(Way.SEPARATE_ROTARY,))
+def interleaved_rotary(node: Site, on: Device) -> bool:
+    """The kernel ignores `rotary_interleaved`."""
+    return bool(node.attribute("do_rotary") and node.attribute("rotary_interleaved"))
+
+
+@hazard(GQA, until="1.23", ways=(Way.EMPTY_PAST,))
+def token_without_past(node: Site, on: Device) -> Answer | bool:
+    """Without a past, the kernel is wrong for one token."""
+    return not node.has("past_key") and equals(node, node.length(0, 1), 1)
+
+
+@hazard(GQA, until="1.23", ways=(Way.FORMULA,))
+def ignored_bias(node: Site, on: Device) -> bool:
+    """The kernel ignores `attention_bias`."""
+    return node.has("attention_bias")

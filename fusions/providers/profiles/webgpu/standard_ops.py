@@ -57,6 +57,16 @@ def empty_split(node: Site, on: Device) -> Answer | bool:
     return equals(node, length, 0)
 
 
+@hazard("Pad", until="1.28", ways=(Way.GATHERED,))
+def early_wrap(node: Site, on: Device) -> Answer | bool:
+    """The kernel wraps round only once, and is wrong for padding that is longer than its axis."""
+    if node.attribute("mode") != "wrap":
+        return False
+    axes = node.axes(len(node.shape())) or range(len(node.shape()))
+    ends = zip([*axes, *axes], node.numbers("pads") or ())
+    return any_of(*(exceeds(node, extra, node.length(0, axis)) for axis, extra in ends))
+
+
 @hazard("Pad", ways=(Way.SEPARATE_CROPPING,))
 def wrap_and_crop(node: Site, on: Device) -> bool:
     """The kernel wraps round to elements that negative padding has removed."""

@@ -45,6 +45,13 @@ def fp16_long_products(node: Site, on: Device) -> Answer | bool:
     return node.dtype() == Type.FLOAT16 and not node.sizes.at_most(terms, 2048) and Answer.MAYBE
 
 
+@hazard("ConvTranspose", until="1.24", ways=(Way.AS_CONV,))
+def odd_channels_to_one(node: Site, on: Device) -> bool:
+    """The kernel is wrong where it makes one channel of an odd number of them, from 5."""
+    reads = node.fixed("W", 0) // node.count("group", 1)
+    return node.fixed("W", 1) == 1 and reads > 3 and reads % 2 == 1
+
+
 @hazard("Resize", error="raw_hash_map|ShaderModule", ways=(Way.AXIS_BY_AXIS,))
 def old_resize_rank(node: Site, on: Device) -> bool:
     """In opset 10, the shader for the nearest neighbour does not compile for five axes."""
@@ -56,6 +63,12 @@ def old_resize_rank(node: Site, on: Device) -> bool:
 def fp16_cubic(node: Site, on: Device) -> bool:
     """The shader for cubic resizing does not compile in fp16."""
     return node.attribute("mode") == "cubic" and node.dtype() == Type.FLOAT16
+
+
+@hazard("AveragePool", until="1.28", ways=(Way.FLOOR_MODE, Way.AS_CONV, Way.ON_CPU))
+def counted_overhang(node: Site, on: Device) -> bool:
+    """With `count_include_pad`, the kernel also counts what `ceil_mode` adds to a window."""
+    return node.flag("ceil_mode") and node.flag("count_include_pad")
 
 
 @hazard(*POOLS, error="merge shape", until="1.31", rare=True)
