@@ -53,8 +53,8 @@ def finish(workspace: Workspace, interface: Interface) -> Release | None:
     """Return the oldest release that runs the result."""
     model = workspace.model
     make_runnable(workspace)
-    checks.add(workspace)
     checks.keep_jsep_stopped(workspace)
+    checks.add(workspace)
     protect_uploads(workspace)
     separate_constants(workspace)
     try:

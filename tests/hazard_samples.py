@@ -61,7 +61,9 @@ class Sample(NamedTuple):
         }
         is_likely = found is Answer.YES or not self.hazard.rare
         return (
-            is_likely and bool({*self.hazard.ways} - {Way.CPU_ONLY}) and self.provider != names.CPU
+            is_likely
+            and bool({*self.hazard.ways} - {Way.CPU_ONLY, Way.STOPPED})
+            and self.provider != names.CPU
         )
 
     def last_release(self, package=None):

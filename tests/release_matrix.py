@@ -80,6 +80,7 @@ def whole_models():
     return [
         Case("encoder", models.encoder()),
         Case("encoder of 24 tokens", models.encoder(layers=1), {"sequence": 24}),
+        Case("encoder of 64 tokens", models.encoder(layers=1), sizes=(Sizes(1, 64, 0, 8),)),
         Case("decoder", models.decoder()),
         Case("convolutional", models.convolutional()),
     ]

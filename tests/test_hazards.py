@@ -62,6 +62,13 @@ def test_the_older_plugin_fails_as_stated(sample, older_plugin):
     assert sample.is_specific(sample.outcome(older_plugin))
 
 
+@pytest.mark.parametrize(("runtime", "pads"), [("3.3", True), ("3.8", False)])
+def test_a_build_that_has_mended_a_fault_needs_no_repair(runtime, pads):
+    (sample,) = (each for each in SAMPLES if each.hazard.name == "overrun-scores")
+    result = fusions.optimize(sample.case.model, "webgpu", runtime=f"transformers.js@{runtime}")
+    assert ("Pad" in {node.op_type for node in result.model.graph.node}) == pads
+
+
 @pytest.mark.parametrize(("right", "stops"), [("2,1,4,4", True), ("2,2,4,4", False)])
 def test_a_repair_does_not_lead_jsep_to_wrong_values(right, stops):
     """JSEP stops at the product with a vector, and may be wrong where the other one broadcasts."""

@@ -38,6 +38,7 @@ class Way(enum.Enum):
 
     # Attention and norms.
     CPU_ONLY = "Add a padding mask that hides nothing, and that only the CPU's kernel takes."
+    STOPPED = "Stop on JSEP, unless the result must run there."
     JOINED_HEADS = "Give keys and values to the kernel with their heads joined."
     SCORES_OUTPUT = "Ask for the scores as an output, which rules out the flash kernel."
     FULL_BIAS = "Broadcast the attention bias to every batch entry, head and query."
@@ -45,6 +46,7 @@ class Way(enum.Enum):
     RAISED_MASK = "Shrink the mask in its last two bits."
     SCALED_QUERY = "Multiply the query by the scale beforehand."
     WIDER_VALUES = "Pad each head of the values, which rules out the flash kernel."
+    SPARE_QUERY = "Add a last query, and drop its result."
     EMPTY_PAST = "Give it a past of no tokens."
     SEPARATE_ROTARY = "Apply the rotary embedding beforehand."
     IDLE_SINK = "Add a sink of minus infinity, which rules out the flash kernel."

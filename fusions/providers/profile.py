@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -78,6 +78,11 @@ class Profile:
     def at(self, release: Release) -> "Profile":
         """Return the profile of a release. One that was not captured gets the one before it."""
         return _at(self, max((r for r in self.releases if r <= release), default=self.releases[0]))
+
+    def without(self, mended: Collection[str]) -> "Profile":
+        """Return the profile of a build in which the hazards of these names are mended."""
+        kept = [each for each in self.hazards if each.name not in mended]
+        return self if len(kept) == len(self.hazards) else dataclasses.replace(self, hazards=kept)
 
     @property
     def has_kernels(self) -> bool:

@@ -60,16 +60,18 @@ class Brought(NamedTuple):
     node: Release
     web: tuple[Release, ...]
     """A development build lies between two releases, and may have the faults of either."""
+    mended: frozenset[str] = frozenset()
+    """The hazards of the earlier one that the build is known not to have."""
 
 
-def _brought(node: str, *web: str) -> Brought:
-    return Brought(Release.of(node), tuple(map(Release.of, web)))
+def _brought(node: str, *web: str, mended: tuple[str, ...] = ()) -> Brought:
+    return Brought(Release.of(node), tuple(map(Release.of, web)), frozenset(mended))
 
 
 TRANSFORMERS_JS = {
     Release(3, 3): _brought("1.20", "1.20", "1.21"),
-    Release(3, 4): _brought("1.20", "1.21", "1.22"),
-    Release(3, 5): _brought("1.21", "1.21", "1.22"),
+    Release(3, 4): _brought("1.20", "1.21", "1.22", mended=("overrun-scores",)),
+    Release(3, 5): _brought("1.21", "1.21", "1.22", mended=("overrun-scores",)),
     Release(4, 0): _brought("1.24", "1.24", "1.25"),
     Release(4, 1): _brought("1.24", "1.25", "1.26"),
     Release(4, 3): _brought("1.30", "1.30", "1.31"),

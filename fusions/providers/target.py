@@ -164,12 +164,13 @@ def profiles_in(runtime: Runtime, provider: str | None) -> Iterator[Profile]:
     """Yield the profiles that run a model for a provider in a runtime; for None, all of them."""
     cpu, native, jsep = (PROFILES[name] for name in (names.CPU, names.WEBGPU, names.JS))
     node, web = _releases_in(runtime)
+    mended = _mended_in(runtime)
     yield from map(cpu.at, (*node, *web))
     if provider in (None, names.WEBGPU, names.JS):
         for release in web:
             has_native = release >= native.releases[0]
             if provider != names.WEBGPU or not has_native:
-                yield jsep.at(release)
+                yield jsep.at(release).without(mended)
             if provider != names.JS and has_native:
                 yield native.at(release)
         if runtime.package == releases.PYTHON and provider == names.JS:
@@ -185,16 +186,26 @@ def profiles_in(runtime: Runtime, provider: str | None) -> Iterator[Profile]:
 
 def _releases_in(runtime: Runtime) -> tuple[list[Release], list[Release]]:
     """Return the releases that a runtime has outside browsers, and those that it has in them."""
-    if runtime.package == releases.TRANSFORMERS:
-        table = releases.TRANSFORMERS_JS
-        named = [each for each in table if runtime.includes(each)]
-        brought = [table[each] for each in named or [max(r for r in table if r < runtime.release)]]
+    if brought := _brought_by(runtime):
         return [each.node for each in brought], [web for each in brought for web in each.web]
     found = [each for each in PROFILES[names.CPU].releases if runtime.includes(each)]
     found = found or [runtime.release]
     if "-dev" in runtime.version:
         found.insert(0, found[0]._replace(minor=found[0].minor - 1))
     return (found, []) if runtime.package == releases.PYTHON else ([], found)
+
+
+def _brought_by(runtime: Runtime) -> list[releases.Brought]:
+    if runtime.package != releases.TRANSFORMERS:
+        return []
+    table = releases.TRANSFORMERS_JS
+    named = [each for each in table if runtime.includes(each)]
+    return [table[each] for each in named or [max(r for r in table if r < runtime.release)]]
+
+
+def _mended_in(runtime: Runtime) -> frozenset[str]:
+    each = [brought.mended for brought in _brought_by(runtime)]
+    return each[0].intersection(*each) if each else frozenset()
 
 
 def _every_release(provider: str) -> list[Profile]:

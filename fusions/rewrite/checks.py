@@ -23,9 +23,10 @@ from fusions.graph import (
     label,
     operands,
     result,
+    uses,
     walk,
 )
-from fusions.providers.hazard import Bound
+from fusions.providers.hazard import Bound, Way
 from fusions.providers.names import JS
 from fusions.providers.profiles.common import unwritten_scores
 from fusions.rewrite import input_checks
@@ -68,15 +69,20 @@ def stop_jsep(workspace: Workspace, value: ir.Value, violation: str) -> None:
 
 
 def keep_jsep_stopped(workspace: Workspace) -> None:
-    """A repair must not take JSEP past an error, and on to a fault that is too costly to repair."""
-    is_bystander = any(each.provider == JS for each in workspace.target.bystanders)
-    if JS not in workspace.journal.revived or not is_bystander or workspace.opset < 10:
+    """Stop JSEP before a fault that is too costly to avoid, if a rewrite has led there: by making
+    the node, or by repairing an error that came first."""
+    target, journal, main = workspace.target, workspace.journal, workspace.model.graph
+    is_bystander = target.is_browser and any(each.provider == JS for each in target.bystanders)
+    if not (is_bystander and journal.steps and workspace.opset >= 10):
         return
     workspace.exposure.forget()
-    for node in workspace.model.graph:
+    for node in workspace.nodes():
         for each in workspace.exposure.of(node):
-            if each.profile.provider == JS and each.hazard.silent and each.is_likely:
-                stop_jsep(workspace, operands(node)[0], _FAULTY_ON_JSEP)
+            is_ours = JS in journal.revived or Way.STOPPED in each.hazard.ways
+            if is_ours and each.profile.provider == JS and each.hazard.silent and each.is_likely:
+                at_hand = operands(node) if node.graph is main else filter(uses, main.inputs)
+                value = max(at_hand, key=lambda v: workspace.facts[v].dtype in FLOATS)
+                stop_jsep(workspace, value, _FAULTY_ON_JSEP)
                 return
 
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from fusions.analysis import ordinary
 from fusions.providers.exposure import Finding
-from fusions.providers.hazard import Answer
+from fusions.providers.hazard import Answer, Way
 from fusions.rewrite.match import Match
 from fusions.rewrite.refusal import Refusal
 
@@ -40,7 +40,14 @@ def obstacles(m: Match, node: ir.Node) -> list[Finding]:
 
 def _new(m: Match, node: ir.Node, excused: set[str]) -> list[Finding]:
     found = [f for f in m.hazards(node) if not (f.hazard.on_load or f.is_among(excused))]
+    found = [each for each in found if not _is_stopped_later(m, each)]
     return [each for each in found if not (m.repaired and _is_lesser_evil(each))]
+
+
+def _is_stopped_later(m: Match, finding: Finding) -> bool:
+    """`checks.keep_jsep_stopped` sees to these."""
+    is_optional = m.target.is_browser and finding.profile not in m.target.required
+    return is_optional and Way.STOPPED in finding.hazard.ways and m.opset >= 10
 
 
 def _is_lesser_evil(finding: Finding) -> bool:

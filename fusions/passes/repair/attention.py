@@ -7,7 +7,7 @@ from fusions.analysis.dims import Dim
 from fusions.analysis.fact import Site
 from fusions.graph import is_used
 from fusions.passes.attention.heads import join_heads
-from fusions.passes.repair.pieces import Outputs
+from fusions.passes.repair.pieces import Outputs, cropped, padded
 from fusions.rewrite import Match
 from fusions.rewrite.reshaping import expand, reshape
 
@@ -60,6 +60,14 @@ def scores_output(m: Match, node: Site) -> Outputs:
     present = [bool(value.name) for value in node.node.outputs]
     usual = [*present, False, False][:3]
     return m.copy_all(node.node, outputs=[*usual, True])[: len(present)]
+
+
+def spare_query(m: Match, node: Site) -> Outputs:
+    rows = {"query": padded(m, node.value("query"), {1: (0, 1)})}
+    if node.has("attention_bias"):
+        rows["attention_bias"] = padded(m, node.value("attention_bias"), {2: (0, 1)})
+    attended, *others = m.copy_all(node.node, **rows)
+    return [cropped(m, attended, {1: (0, 1)}), *others]
 
 
 def wider_values(m: Match, node: Site) -> Outputs:

@@ -33,6 +33,7 @@ _BUILDERS: dict[Way, Build | dict[str, Build]] = {
     Way.JOINED_HEADS: {_MHA: attention.joined_heads},
     Way.SCORES_OUTPUT: {_MHA: attention.scores_output},
     Way.WIDER_VALUES: {_MHA: attention.wider_values},
+    Way.SPARE_QUERY: {_MHA: attention.spare_query},
     Way.EMPTY_PAST: {_GQA: group_query.empty_past},
     Way.SEPARATE_ROTARY: group_query.separate_rotary,
     Way.IDLE_SINK: {_GQA: group_query.idle_sink},

@@ -85,6 +85,17 @@ def past_without_present(node: Site, on: Device) -> bool:
     )
 
 
+def key_count(node: Site) -> Dim:
+    if kind(node.node) == GQA:
+        total = node.fact("total_sequence_length")
+        return total.items[0] if total and total.items else node.length("query", 1) + _cached(node)
+    return node.length("key", -2) + _cached(node)
+
+
+def _cached(node: Site) -> Dim:
+    return node.length("past_key", 2) if node.has("past_key") else 0
+
+
 def bias_without_rows(node: Site, on: Device) -> Answer | bool:
     """`attention_bias` must have a row for each query."""
     return node.has("attention_bias") and _is_broadcast(

@@ -6,7 +6,7 @@ from fusions.analysis import dims
 from fusions.analysis.dims import Unknowable
 from fusions.analysis.fact import Site
 from fusions.analysis.operators import GQA, MHA, SKIP_NORMS
-from fusions.graph import Type
+from fusions.graph import Type, producer
 from fusions.providers.hazard import (
     FP16_STATISTICS,
     Answer,
@@ -16,12 +16,15 @@ from fusions.providers.hazard import (
     Way,
     any_of,
     equals,
+    exceeds,
     fused,
 )
 from fusions.providers.profiles import common, shared
 from fusions.providers.profiles.common import PACKED_ATTENTION, SKIP_LAYER_NORM, SKIP_RMS_NORM
 
 hazard = Catalogue()
+_AROUND_OVERRUN = (Way.CPU_ONLY, Way.STOPPED, Way.SPARE_QUERY, Way.RESTATED)
+_SPARE_ROW = (0, 0, 0, 0, 1, 0)
 
 hazard(MHA, error="ask", ways=(Way.RESTATED,))(common.key_padding_mask)
 hazard(MHA, error="not implemented")(common.packed_qkv)
@@ -49,6 +52,22 @@ def bias_of_one_token(node: Site, on: Device) -> Answer | bool:
     """The projection bias cannot be added to a single token."""
     lengths = (node.length(name, -2) for name in ("query", "key"))
     return node.has("bias") and any_of(*(equals(node, length, 1) for length in lengths))
+
+
+@hazard(MHA, PACKED_ATTENTION, since="1.21", until="1.21", costly=True, ways=_AROUND_OVERRUN)
+def overrun_scores(node: Site, on: Device) -> Answer | bool:
+    """From 33 keys, the kernel writes past the scores, and so spoils the last query's if they fill
+    their buffer."""
+    if node.has("weights"):
+        return exceeds(node, node.length(0, 1), 32)
+    spare = producer(node.operand("query"), "Pad")
+    if (
+        spare
+        and (site := on.facts.site(spare, node.node.graph))
+        and site.numbers("pads") == _SPARE_ROW
+    ):
+        return False
+    return exceeds(node, common.key_count(node), 32)
 
 
 @hazard(MHA, PACKED_ATTENTION, ways=(Way.RESTATED,))

@@ -177,6 +177,12 @@ def fp16_alpha(node: Site, on: Device) -> bool:
     return node.attribute("alpha", 1) != 1 and node.dtype() == Type.FLOAT16
 
 
+@hazard("GridSample", until="1.21", costly=True)
+def sampling_outside(node: Site, on: Device) -> bool:
+    """Outside the image the kernel does not give zeros."""
+    return bool(node.attribute("padding_mode", "zeros") == "zeros")
+
+
 @hazard("GridSample", ways=(Way.IN_FP32,))
 def fp16_sampling(node: Site, on: Device) -> bool:
     """The shader does not compile in fp16."""

@@ -103,7 +103,9 @@ def oversized_scores(node: Site, on: Device) -> list[Bound]:
         return []  # The flash kernel keeps no scores.
     batch, queries, _ = node.shape("query", 3)
     heads = node.count("num_heads")
-    return fits_binding(node, on, "attention scores are", batch, heads, queries, _keys(node))
+    return fits_binding(
+        node, on, "attention scores are", batch, heads, queries, common.key_count(node)
+    )
 
 
 @hazard(MHA, ways=(Way.CPU_ONLY,))
@@ -113,19 +115,10 @@ def oversized_attention(node: Site, on: Device) -> list[Bound]:
     widest = node.sizes.maximum(width, result_width(node))
     what = "the queries, keys or values of an attention are"
     return [
-        b for n in (queries, _keys(node)) for b in fits_binding(node, on, what, batch, n, widest)
+        b
+        for n in (queries, common.key_count(node))
+        for b in fits_binding(node, on, what, batch, n, widest)
     ]
-
-
-def _keys(node: Site) -> Dim:
-    if kind(node.node) == GQA:
-        total = node.fact("total_sequence_length")
-        return total.items[0] if total and total.items else node.length("query", 1) + _cached(node)
-    return node.length("key", -2) + _cached(node)
-
-
-def _cached(node: Site) -> Dim:
-    return node.length("past_key", 2) if node.has("past_key") else 0
 
 
 @hazard(MHA, GQA, ways=(Way.EMPTY_PAST, Way.RESTATED))

@@ -125,6 +125,12 @@ def short_two_bit_rows(node: Site, on: Device) -> bool:
     return node.count("bits", 4) == 2 and node.count("K") < 16
 
 
+@hazard(fused("QMoE"), until="1.30")
+def early_experts(node: Site, on: Device) -> Answer:
+    """The kernel gives wrong values for some ordinary inputs."""
+    return Answer.MAYBE
+
+
 @hazard(fused("QMoE"))
 def eight_bit_experts(node: Site, on: Device) -> Answer | bool:
     """With 8-bit weights, the kernel is wrong for an expert that gets several tokens."""
