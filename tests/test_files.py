@@ -282,6 +282,7 @@ def test_the_scanner_agrees_with_the_protobuf_library(tmp_path):
         assert contents(loaded) == contents(ir.load(tmp_path / "out.onnx")) == wanted, seed
 
 
+@pytest.mark.extended
 def test_a_damaged_file_gives_a_result_or_one_of_our_errors(tmp_path):
     originals = [each.SerializeToString() for each in (models.decoder(1), unusual(), parse(NEGATE))]
     refused = 0

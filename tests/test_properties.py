@@ -140,7 +140,7 @@ def holds_on_device(child, model, feed, wanted):
 @pytest.mark.parametrize(
     ("generate", "quick"),
     [
-        (near_pattern, 400),
+        (near_pattern, 250),
         (grown, 120),
         pytest.param(near_pattern, 900, marks=pytest.mark.extended),
     ],

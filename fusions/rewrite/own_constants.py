@@ -4,16 +4,29 @@ import onnx_ir as ir
 
 from fusions.graph import constant, graphs, initializer, uses
 from fusions.providers.placement import Placement
+from fusions.providers.profile import Profile
 from fusions.providers.target import Target
 from fusions.rewrite.workspace import Workspace
+
+_COPY = "/cpu"
+
+
+def is_needed_copy(value: ir.Value, target: Target) -> bool:
+    """Recognize a copy of an earlier run, which this run would make again."""
+    is_copy = _COPY in (value.name or "")
+    return is_copy and any(each.unshared_bytes for each in _concerned(target))
+
+
+def _concerned(target: Target) -> list[Profile]:
+    own = (each for each in target.bystanders if target.provider in (None, each.provider))
+    return [*target.required, *own]
 
 
 def separate_constants(workspace: Workspace) -> None:
     target = workspace.target
     if not (workspace.journal.steps or target.is_device):
         return
-    own = (each for each in target.bystanders if target.provider in (None, each.provider))
-    for profile in (*target.required, *own):
+    for profile in _concerned(target):
         if profile.unshared_bytes is None or workspace.exposure.stops(profile):
             continue
         placement = Placement(Target(profile, [profile]), workspace.facts)
@@ -28,7 +41,7 @@ def _separate(workspace: Workspace, placement: Placement, graph: ir.Graph, value
     readers = [use for use in uses(value) if use[0].graph is graph]
     on_host = [use for use in readers if not placement.reads_on_device(*use)]
     if 0 < len(on_host) < len(readers) and (tensor := constant(value)) is not None:
-        copy = initializer(workspace.names.value(f"{value.name}/cpu"), tensor)
+        copy = initializer(workspace.names.value(f"{value.name}{_COPY}"), tensor)
         graph.register_initializer(copy)
         for reader, index in on_host:
             reader.replace_input_with(index, copy)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from fusions import weights
 from fusions.graph import FLOATS, Type, constant, operands, uses
 from fusions.rewrite import Editor, Match, planner
+from fusions.rewrite.own_constants import is_needed_copy
 
 _SAMPLE, _CORNER, _COMPARED = 1024, 8, 32 << 20
 
@@ -24,6 +25,7 @@ def weight_deduplication(editor: Editor) -> None:
             if (tensor := constant(value)) is not None
             and _is_comparable(tensor)
             and not value.is_graph_output()
+            and not is_needed_copy(value, editor.target)
             and all(editor.may_touch(reader) for reader, _ in uses(value))
         ]
         for alike in _groups(candidates, _outline):
