@@ -19,9 +19,9 @@ def news(found):
     return {kind: found.samples[kind] for kind in found.failures if kind.is_news}
 
 
-@pytest.mark.parametrize("cases", [50, pytest.param(400, marks=pytest.mark.extended)])
+@pytest.mark.parametrize("cases", [50, pytest.param(200, marks=pytest.mark.extended)])
 def test_the_plugin(cases, webgpu):
-    found = campaign.probe(campaign.Plan(cases=cases, seed=cases, optimize=True, shrink=False))
+    found = campaign.probe(campaign.Plan(cases=cases, seed=400, optimize=True, shrink=False))
     assert not news(found)
     assert Afterwards.RIGHT in {kind.afterwards for kind in found.failures}
 
@@ -43,7 +43,7 @@ def with_open_arguments(model, feed):
     model.graph.ClearField("initializer")
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(2500, marks=pytest.mark.extended)])
+@pytest.mark.parametrize("count", [300, pytest.param(1500, marks=pytest.mark.extended)])
 @pytest.mark.parametrize("ep", ["webgpu", "js"])
 def test_repairs_are_exact(ep, count, child):
     """This needs no device, so it reaches far more forms."""

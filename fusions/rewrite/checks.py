@@ -17,6 +17,7 @@ from fusions.graph import (
     CHECK,
     FLOATS,
     Type,
+    constant,
     is_check,
     is_used,
     kind,
@@ -65,6 +66,7 @@ def stop_jsep(workspace: Workspace, value: ir.Value, violation: str) -> None:
     """Slice no elements from a tensor, with steps and without axes, which only JSEP rejects."""
     m = builder(workspace, min(workspace.readers(value), key=workspace.positions.__getitem__))
     floats = value if m.dtype(value) in FLOATS else m.cast(value, Type.FLOAT)
+    floats = floats if m.fact(value).shape else m.op.Unsqueeze(floats, axes=[0])
     finish(workspace, m, m.op.Slice(floats, [0], [0], steps=[1]), violation)
 
 
@@ -80,9 +82,11 @@ def keep_jsep_stopped(workspace: Workspace) -> None:
         for each in workspace.exposure.of(node):
             is_ours = JS in journal.revived or Way.STOPPED in each.hazard.ways
             if is_ours and each.profile.provider == JS and each.hazard.silent and each.is_likely:
-                at_hand = operands(node) if node.graph is main else filter(uses, main.inputs)
-                value = max(at_hand, key=lambda v: workspace.facts[v].dtype in FLOATS)
-                stop_jsep(workspace, value, _FAULTY_ON_JSEP)
+                at_hand = [*(operands(node) if node.graph is main else ()), *main.inputs]
+                # The runtime would work out a constant's Slice when it loads the model.
+                if varying := [v for v in at_hand if uses(v) and constant(v) is None]:
+                    value = max(varying, key=lambda v: workspace.facts[v].dtype in FLOATS)
+                    stop_jsep(workspace, value, _FAULTY_ON_JSEP)
                 return
 
 
