@@ -78,16 +78,23 @@ def keep_jsep_stopped(workspace: Workspace) -> None:
     if not (is_bystander and journal.steps and workspace.opset >= 10):
         return
     workspace.exposure.forget()
-    for node in workspace.nodes():
-        for each in workspace.exposure.of(node):
-            is_ours = JS in journal.revived or Way.STOPPED in each.hazard.ways
-            if is_ours and each.profile.provider == JS and each.hazard.silent and each.is_likely:
-                at_hand = [*(operands(node) if node.graph is main else ()), *main.inputs]
-                # The runtime would work out a constant's Slice when it loads the model.
-                if varying := [v for v in at_hand if uses(v) and constant(v) is None]:
-                    value = max(varying, key=lambda v: workspace.facts[v].dtype in FLOATS)
-                    stop_jsep(workspace, value, _FAULTY_ON_JSEP)
-                return
+    node = next((each for each in workspace.nodes() if _is_led_astray(workspace, each)), None)
+    if node is None:
+        return
+    at_hand = [*(operands(node) if node.graph is main else ()), *main.inputs]
+    # The runtime would work out a constant's Slice when it loads the model.
+    if varying := [each for each in at_hand if uses(each) and constant(each) is None]:
+        value = max(varying, key=lambda each: workspace.facts[each].dtype in FLOATS)
+        stop_jsep(workspace, value, _FAULTY_ON_JSEP)
+
+
+def _is_led_astray(workspace: Workspace, node: ir.Node) -> bool:
+    """Return whether a rewrite has left a node to give wrong values on JSEP."""
+    return any(
+        JS in workspace.journal.revived or Way.STOPPED in each.hazard.ways
+        for each in workspace.exposure.of(node)
+        if each.profile.provider == JS and each.hazard.silent and each.is_likely
+    )
 
 
 def described(model: ir.Model) -> list[str]:

@@ -13,27 +13,27 @@ _COPY = "/cpu"
 
 def is_needed_copy(value: ir.Value, target: Target) -> bool:
     """Recognize a copy of an earlier run, which this run would make again."""
-    is_copy = _COPY in (value.name or "")
-    return is_copy and any(each.unshared_bytes for each in _concerned(target))
+    return _COPY in (value.name or "") and bool(_unshared_sizes(target))
 
 
-def _concerned(target: Target) -> list[Profile]:
+def _unshared_sizes(target: Target) -> dict[Profile, int]:
+    """Return the profiles that cannot share a constant, each with the size from which."""
     own = (each for each in target.bystanders if target.provider in (None, each.provider))
-    return [*target.required, *own]
+    return {p: p.unshared_bytes for p in (*target.required, *own) if p.unshared_bytes is not None}
 
 
 def separate_constants(workspace: Workspace) -> None:
     target = workspace.target
     if not (workspace.journal.steps or target.is_device):
         return
-    for profile in _concerned(target):
-        if profile.unshared_bytes is None or workspace.exposure.stops(profile):
+    for profile, least in _unshared_sizes(target).items():
+        if workspace.exposure.stops(profile):
             continue
         placement = Placement(Target(profile, [profile]), workspace.facts)
         for graph in graphs(workspace.model.graph):
             for value in list(graph.initializers.values()):
                 tensor = constant(value) if len(uses(value)) > 1 else None
-                if tensor is not None and tensor.nbytes >= profile.unshared_bytes:
+                if tensor is not None and tensor.nbytes >= least:
                     _separate(workspace, placement, graph, value)
 
 
