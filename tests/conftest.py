@@ -2,6 +2,7 @@ import os
 from importlib import metadata
 from pathlib import Path
 
+import dawn
 import pytest
 
 from fusions.errors import RunError
@@ -72,27 +73,37 @@ def chromium():
 
 
 @pytest.fixture(scope="session")
+def dawn_installation(tmp_path_factory):
+    return dawn.install(tmp_path_factory.mktemp("dawn"))
+
+
+@pytest.fixture(scope="session")
 def runner_of(request):
     """`runner_of("onnxruntime-web@1.23")` gives a `Runner` on the real package of a release.
 
     A minor release stands for the patch that its table was captured from. Packages are fetched,
-    so a test that uses this is `extended`. Asking for one browser closes the one before.
+    so a test that uses this is `extended`. `in_node` takes Dawn in place of Chromium. Asking for
+    one release of onnxruntime-web closes those before.
     """
     runners = {}
 
-    def runner(name):
-        package, version = name.split("@")
-        if name not in runners and package == WEB:
-            request.getfixturevalue("chromium")
-            for other in [each for each in runners if each.startswith(WEB)]:
-                runners.pop(other).close()
-            version = captured(JS, WEB).get(version, version)
-            runners[name] = Browser(packages.web_package(version), patience=120)
-        elif name not in runners:
+    def start(package, version, in_node):
+        if package != WEB:
             version = captured(CPU, PYTHON).get(version, version)
             is_installed = version == metadata.version(PYTHON)
-            runners[name] = Local(None if is_installed else packages.python_package(version))
-        return runners[name]
+            return Local(None if is_installed else packages.python_package(version))
+        for other in [key for key in runners if key[0] == WEB and key[1] != version]:
+            runners.pop(other).close()
+        folder = packages.web_package(captured(JS, WEB).get(version, version))
+        if in_node:
+            return dawn.runner(request.getfixturevalue("dawn_installation"), folder)
+        request.getfixturevalue("chromium")
+        return Browser(folder, patience=120)
+
+    def runner(name, in_node=False):
+        if (key := (*name.split("@"), in_node)) not in runners:
+            runners[key] = start(*key)
+        return runners[key]
 
     yield runner
     for each in runners.values():

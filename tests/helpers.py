@@ -67,10 +67,14 @@ def assert_close(wanted, got, tolerance=None):
             assert fault is None, f"output {name} {fault}"
 
 
+def uses_fp16(model):
+    text = onnx.printer.to_text(model)
+    return "float16" in text or "to: int = 10" in text
+
+
 def tolerance_for(model):
     """Small models are held to a tenth of what `verify` allows in fp32."""
-    text = onnx.printer.to_text(model)
-    return 2e-2 if "float16" in text or "to: int = 10" in text else 1e-4
+    return 2e-2 if uses_fp16(model) else 1e-4
 
 
 def assert_same(child, original, result, provider=CPU, feeds=None, **setup):

@@ -1,11 +1,12 @@
 """Results on the real packages of old releases. `--all-releases` runs every one that is known."""
 
+import dataclasses
 import functools
 
 import models
 import pytest
 from hazard_samples import SAMPLES
-from helpers import assert_close, feeds_for, parse
+from helpers import assert_close, feeds_for, parse, tolerance_for, uses_fp16
 from release_matrix import (
     SIZES,
     Case,
@@ -35,6 +36,7 @@ BY_DEFAULT = {
     "test_fast_decoders": IN_PYTHON | {f"onnxruntime-web@1.{x}" for x in ("22-js", "26-webgpu")},
     "test_a_constant_on_both_sides": {"onnxruntime-web@1.23-webgpu"},
     "test_quantized_weights": IN_PYTHON | OLDER_WEB,
+    "test_half_precision": {f"onnxruntime-web@1.{x}" for x in ("22-js", "26-webgpu")},
     "test_goldens": IN_PYTHON,
     "test_faults_of_the_other_backend": {"onnxruntime-web@1.24-webgpu"},
     "test_hazards": IN_PYTHON | {"onnxruntime-web@1.31-js"},
@@ -59,9 +61,17 @@ def takes_fp16(runner, provider):
     return has_fp16(Place(runner, Setup(provider)))
 
 
-def can_run(model, runner, backend):
-    is_half = any(each.type.tensor_type.elem_type == 10 for each in model.graph.input)
-    return not is_half or takes_fp16(runner, backend.provider)
+@pytest.fixture
+def runner_for(backend, runner_of):
+    """`runner_for(model)` gives a `Runner` on the backend that has the model's types."""
+
+    def runner(model):
+        usual = runner_of(backend.runtime)
+        if backend.package != WEB or not uses_fp16(model) or takes_fp16(usual, backend.provider):
+            return usual
+        return runner_of(backend.runtime, in_node=True)
+
+    return runner
 
 
 def test_whole_models(backend, runner_of, request):
@@ -78,28 +88,38 @@ def test_fast_decoders(backend, runner_of):
     assert not faults, "\n".join(faults)
 
 
-@pytest.mark.parametrize("dtype", ["q4", "q8"])
-def test_quantized_weights(backend, dtype, runner_of):
+def assert_like_installed(model, dtype, backend, runner_for):
     """Each release computes what the installed one does. A default result may stop instead."""
-    runner, ep, model = (
-        runner_of(backend.runtime),
-        names.short(backend.provider),
-        models.tied_decoder(),
-    )
-    feeds = feeds_for(model, SIZES[1:3])
+    ep = names.short(backend.provider)
+    # In fp16 the rows of padding are not defined, since all their keys are masked.
+    sizes = SIZES[1], dataclasses.replace(SIZES[2], padded="16" not in dtype)
     for runtime in ((), backend.runtime):
         try:
             result = fusions.optimize(model, ep, dtype=dtype, calibration=False, runtime=runtime)
         except fusions.OptionError:
-            assert dtype == "q8"
+            assert dtype.startswith("q8")
             continue
-        encoded = result.model.SerializeToString()
-        got = runner.outcomes(encoded, Setup(backend.provider), feeds)
+        encoded, feeds = result.model.SerializeToString(), feeds_for(result.model, sizes)
+        got = runner_for(result.model).outcomes(encoded, Setup(backend.provider), feeds)
         if isinstance(got[0], fusions.RunError):
             is_too_old = backend.release < Release.of(result.report.oldest_runtime)
             assert not runtime and (is_too_old or not is_promised(result.report, backend)), got[0]
         else:
-            assert_close(session.run(encoded, Setup(), feeds), got, 1e-3)
+            tolerance = max(1e-3, tolerance_for(result.model))
+            assert_close(session.run(encoded, Setup(), feeds), got, tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["q4", "q8"])
+def test_quantized_weights(backend, dtype, runner_for):
+    assert_like_installed(models.tied_decoder(), dtype, backend, runner_for)
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype"),
+    [(models.tied_decoder, "q4f16"), (models.encoder, "fp16"), (models.convolutional, "fp16")],
+)
+def test_half_precision(backend, model, dtype, runner_for):
+    assert_like_installed(model(), dtype, backend, runner_for)
 
 
 def test_a_constant_on_both_sides(backend, runner_of):
@@ -113,46 +133,42 @@ def test_a_constant_on_both_sides(backend, runner_of):
     assert fusions.optimize(case.defaults["js"].model, "js").model == case.defaults["js"].model
 
 
-def test_goldens(backend, runner_of, request):
+def test_goldens(backend, runner_for, request):
     """Without `--all-releases` each backend takes its own third of them."""
-    runner, cases = runner_of(backend.runtime), goldens()
+    cases = goldens()
     if not request.config.getoption("--all-releases"):
         cases = cases[sorted(IN_PYTHON).index(str(backend)) :: 3]
-    usable = (case for case in cases if can_run(case.model, runner, backend) and case.truth)
-    faults = [x for case in usable for x in broken_promises(case, backend, runner)]
+    usable = (case for case in cases if case.truth)
+    faults = [x for case in usable for x in broken_promises(case, backend, runner_for(case.model))]
     assert not faults, "\n".join(faults)
 
 
-def test_faults_of_the_other_backend(backend, runner_of):
+def test_faults_of_the_other_backend(backend, runner_for):
     """One was ported from the other, so each may have a fault that was only seen in its twin."""
-    runner, faults = runner_of(backend.runtime), []
+    faults = []
     twin = {names.JS: names.WEBGPU, names.WEBGPU: names.JS}.get(backend.provider)
     own = {each.hazard.name for each in SAMPLES if each.provider in (backend.provider, names.CPU)}
     for sample in (each for each in SAMPLES if each.provider == twin and not each.needs_capture):
         model = sample.case.model
-        if (
-            sample.hazard.name in own
-            or "oversized" in str(sample)
-            or not can_run(model, runner, backend)
-        ):
+        if sample.hazard.name in own or "oversized" in str(sample):
             continue
         if not sample._replace(provider=backend.provider).explains(model, backend.release):
-            outcome = sample.outcome(runner, provider=backend.provider)
+            outcome = sample.outcome(runner_for(model), provider=backend.provider)
             faults += [f"{sample}: {outcome}"] * is_silent(outcome)
     assert not faults, "\n".join(faults)
 
 
-def test_hazards(backend, runner_of):
+def test_hazards(backend, runner_for):
     """In a release that is said to lack a hazard, its sample has no wrong values unaccounted for.
     In its last release it fails as stated. In each, its repair is right or is not claimed."""
-    runner, faults = runner_of(backend.runtime), []
+    faults = []
     for sample in SAMPLES:
         model, is_large = sample.case.model, "oversized" in str(sample)
         if sample.provider != backend.provider or sample.needs_capture or is_large:
             continue
-        if str(backend) == "onnxruntime@1.32-webgpu" or not can_run(model, runner, backend):
+        if str(backend) == "onnxruntime@1.32-webgpu":
             continue
-        outcome = sample.outcome(runner)
+        outcome = sample.outcome(runner := runner_for(model))
         if not sample.hazards_in(model, backend.release) and is_silent(outcome):
             faults.append(f"{sample} is wrong here too: {outcome}")
         is_due = backend.release == sample.last_release(backend.package)

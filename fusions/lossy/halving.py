@@ -25,7 +25,8 @@ from fusions.graph import (
 from fusions.lossy.matrices import unflipped
 from fusions.passes.lower.cut import Network
 from fusions.passes.operands import largest
-from fusions.providers.hazard import FP16_STATISTICS
+from fusions.passes.repair.mending import mended
+from fusions.providers.hazard import FP16_STATISTICS, Way
 from fusions.rewrite import Editor, Match, Replacement
 
 _HEAVY = {"MatMul", "MatMulNBits", "Gemm", "Conv", "ConvTranspose", "Einsum", "LSTM", "GRU"}
@@ -187,6 +188,7 @@ def _in_half(m: Match) -> Replacement:
     results = m.copy_all(node, *inputs, **changes)
     if is_wide[0] and m.dtype(results[0]) != Type.FLOAT16:
         return None
+    results = mended(m, results, without=set(Way) - {Way.FORMULA})
     pairs = zip(node.outputs, results, is_wide)
     return {old: m.cast(new, Type.FLOAT) if wide and new.name else new for old, new, wide in pairs}
 

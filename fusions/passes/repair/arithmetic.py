@@ -35,6 +35,11 @@ def fast_gelu(m: Match, node: Site) -> Outputs:
     return m.ms.FastGelu(first(node))
 
 
+def quick_gelu(m: Match, node: Site) -> Outputs:
+    source, alpha = first(node), node.attribute("alpha", 1.702)
+    return m.op.Mul(source, m.op.Sigmoid(source if alpha == 1 else m.op.Mul(source, alpha)))
+
+
 def explicit_equation(m: Match, node: Site) -> Outputs:
     inputs, arrow, _ = node.attribute("equation").replace(" ", "").partition("->")
     once = sorted(letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1)

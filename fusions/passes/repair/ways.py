@@ -89,6 +89,7 @@ _BUILDERS: dict[Way, Build | dict[str, Build]] = {
         "FusedConv": arithmetic.unfused_conv,
         "Gelu": arithmetic.fast_gelu,
         _GQA: group_query.spelt_out,
+        "QuickGelu": arithmetic.quick_gelu,
         "ReduceLogSumExp": arithmetic.log_sum_exp,
         "SkipLayerNormalization": arithmetic.unfused_skip_norm,
         "SkipSimplifiedLayerNormalization": arithmetic.unfused_skip_norm,

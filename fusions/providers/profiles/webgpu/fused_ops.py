@@ -138,6 +138,12 @@ def eight_bit_experts(node: Site, on: Device) -> Answer | bool:
     return node.count("expert_weight_bits", 4) == 8 and differs(node, tokens, 1)
 
 
+@hazard(fused("QuickGelu"), until="1.26", error="ShaderModule", ways=(Way.FORMULA,))
+def fp16_quick_gelu(node: Site, on: Device) -> bool:
+    """The shader does not compile in fp16."""
+    return node.dtype() == Type.FLOAT16
+
+
 @hazard(fused("BiasSplitGelu"), error="component|raw_hash_map", ways=(Way.FORMULA,))
 def split_gelu_form(node: Site, on: Device) -> bool:
     """The kernel needs halves whose width is a multiple of 4, and does not compile in fp16."""
