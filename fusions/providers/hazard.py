@@ -61,6 +61,7 @@ class Way(enum.Enum):
     SHIFTED = "Subtract each row's greatest number beforehand."
     ONE_TYPE = "Cast the operands to one type."
     FULL_OPERANDS = "Broadcast the operands beforehand."
+    EQUAL_RANKS = "Give each operand as many axes as the result has."
     ANOTHER_AXIS = "Add an axis of length 1."
     FLATTENED = "Flatten the axes that it spans."
     SEPARATE_BIAS = "Add the bias afterwards."

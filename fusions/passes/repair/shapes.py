@@ -59,6 +59,12 @@ def one_more_row(m: Match, node: Site) -> Outputs:
     return cropped(m, result, dict.fromkeys(kept, (0, 1)))
 
 
+def equal_ranks(m: Match, node: Site) -> Outputs:
+    rank = len(m.shape(node.node.outputs[0]))
+    lacking = ((value, list(range(rank - len(m.shape(value))))) for value in operands(node.node))
+    return m.copy(node.node, *(m.op.Unsqueeze(v, axes=axes) if axes else v for v, axes in lacking))
+
+
 def another_axis(m: Match, node: Site) -> Outputs:
     source, op = first(node), node.node.op_type
     if op in REDUCTIONS:

@@ -29,6 +29,10 @@ def on_cpu(m: Match, node: Site) -> Outputs:
     return _retyped(m, node, wider, lambda value: m.cast(value, wider))
 
 
+def narrow_axis(m: Match, node: Site) -> Outputs:
+    return m.copy(node.node, axis=m.cast(node.value("axis"), Type.INT32))
+
+
 def chain_in_fp32(m: Match, node: Site) -> Outputs:
     def widened(value: ir.Value, is_squared: bool = False) -> ir.Value:
         step = producer(value, *_VARIANCE)

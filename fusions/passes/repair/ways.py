@@ -43,6 +43,7 @@ _BUILDERS: dict[Way, Build | dict[str, Build]] = {
     Way.PRECOMPUTED: shapes.precomputed,
     Way.SPELT_OUT: {
         **dict.fromkeys(("Conv", "FusedConv", "ConvTranspose"), convolutions.spelt_out),
+        "CumSum": types.narrow_axis,
         "DequantizeLinear": quantized.positive_axis,
         "Einsum": arithmetic.explicit_equation,
         "LayerNormalization": norms.with_mean,
@@ -55,6 +56,7 @@ _BUILDERS: dict[Way, Build | dict[str, Build]] = {
     Way.SHIFTED: arithmetic.shifted_softmax,
     Way.ONE_TYPE: types.one_type,
     Way.FULL_OPERANDS: shapes.full_operands,
+    Way.EQUAL_RANKS: shapes.equal_ranks,
     Way.ANOTHER_AXIS: shapes.another_axis,
     Way.FLATTENED: shapes.flattened,
     Way.SEPARATE_BIAS: quantized.separate_bias,

@@ -224,6 +224,16 @@ def blocked_vector(node: Site, on: Device) -> bool:
     return bool(node.attribute("block_size")) and len(node.shape()) == 1
 
 
+def two_bits(node: Site, on: Device) -> bool:
+    """The kernel takes no 2-bit weights."""
+    return node.count("bits", 4) == 2
+
+
+def quantized_bias(node: Site, on: Device) -> bool:
+    """The kernel takes no bias."""
+    return node.has("bias")
+
+
 def inner_ellipsis(node: Site, on: Device) -> bool:
     """The kernel is wrong for an ellipsis that comes after a named axis."""
     return re.search(r"\w *\.", node.attribute("equation")) is not None
@@ -266,6 +276,7 @@ def vector_operand(node: Site, on: Device) -> bool:
 def enter_arithmetic_faults(hazard: Catalogue) -> None:
     """Both backends have these with the same symptoms and repairs."""
     hazard(*SUMMING, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(fp16_sums)
+    hazard(*SUMS, ways=(Way.IN_FP32,))(fp16_long_sums)
     hazard("Sqrt", ways=(Way.CHAIN_IN_FP32,), weakness=FP16_STATISTICS)(fp16_variance)
     hazard("ReduceLogSumExp", ways=(Way.FORMULA, Way.ON_CPU))(unshifted_exponentials)
     hazard("Asinh", "Acosh", ways=(Way.IN_FP32,))(fp16_squares)

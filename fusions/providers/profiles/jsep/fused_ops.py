@@ -164,6 +164,10 @@ def diffusion_widths(node: Site, on: Device) -> bool:
 
 
 _N_BITS = fused("MatMulNBits")
+hazard(_N_BITS, until="1.24", error="with code|supported")(shared.two_bits)
+hazard(_N_BITS, error="requires 3 or 4 inputs", costly=True, ways=(Way.SEPARATE_BIAS,))(
+    shared.quantized_bias
+)
 
 
 @hazard(_N_BITS, costly=True, ways=(Way.SMALLER_BLOCKS,))
@@ -178,22 +182,10 @@ def partial_block(node: Site, on: Device) -> bool:
     return node.count("K") % node.count("block_size") != 0
 
 
-@hazard(_N_BITS, until="1.24", error="with code|supported")
-def two_bits(node: Site, on: Device) -> bool:
-    """The kernel takes no 2-bit weights."""
-    return node.count("bits", 4) == 2
-
-
 @hazard(_N_BITS, error="quantization is supported", costly=True)
 def eight_bits(node: Site, on: Device) -> bool:
     """The kernel takes no 8-bit weights."""
     return node.count("bits", 4) == 8
-
-
-@hazard(_N_BITS, error="requires 3 or 4 inputs", costly=True, ways=(Way.SEPARATE_BIAS,))
-def quantized_bias(node: Site, on: Device) -> bool:
-    """The kernel takes no bias."""
-    return node.has("bias")
 
 
 @hazard(_N_BITS, error="cannot convert shape", ways=(Way.MORE_COLUMNS,))

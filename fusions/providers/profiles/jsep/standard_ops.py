@@ -15,6 +15,7 @@ from fusions.providers.hazard import (
     Catalogue,
     Device,
     Way,
+    exceeds,
 )
 from fusions.providers.profiles import shared
 
@@ -126,6 +127,22 @@ def scattered_slices(node: Site, on: Device) -> Answer:
 def place_in_vector(node: Site, on: Device) -> bool:
     """The shader does not compile for a vector."""
     return len(node.shape()) == 1
+
+
+@hazard("ReduceMin", ways=(Way.ON_CPU,))
+def least_of_vector(node: Site, on: Device) -> Answer | bool:
+    """For a vector the shader does not compile with `noop_with_empty_axes`, nor from 1,025 elements
+    if an attribute counts the axis from the end."""
+    if node.attribute("noop_with_empty_axes"):
+        return len(node.shape()) == 1
+    is_counted_back = tuple(node.attribute("axes", ())) == (-1,)
+    return is_counted_back and len(node.shape()) == 1 and exceeds(node, node.length(0, 0), 1024)
+
+
+@hazard("Clip", ways=(Way.IN_FP32,))
+def fp16_bounds(node: Site, on: Device) -> bool:
+    """Before opset 11, the kernel misreads the bounds in fp16."""
+    return node.signature.since < 11 and node.dtype() == Type.FLOAT16
 
 
 @hazard("MatMul", until="1.20", costly=True, ways=(Way.FULL_OPERANDS,))

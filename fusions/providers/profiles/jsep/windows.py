@@ -39,6 +39,12 @@ def uneven_3d_padding(node: Site, on: Device) -> bool:
     return len(node.shape("W")) == 5 and len(set(node.attribute("pads", ()))) > 1
 
 
+@hazard(*CONVOLUTIONS, until="1.29", costly=True, ways=(Way.IN_FP32,))
+def fp16_volumes(node: Site, on: Device) -> bool:
+    """The shader for three axes does not compile in fp16."""
+    return node.dtype() == Type.FLOAT16 and len(node.shape("W")) == 5
+
+
 @hazard(*CONVOLUTIONS, error="padding parameter", ways=(Way.EXPLICIT_PADDING,))
 def lower_3d_padding(node: Site, on: Device) -> bool:
     """Over three axes, the kernel does not know `SAME_LOWER`."""

@@ -76,9 +76,9 @@ def flash_any_query(node: Site, on: Device) -> Answer:
     MHA, GQA, PACKED_ATTENTION, since="1.24", until="1.28", ways=_AROUND_FLASH, weakness="flash"
 )
 def flash_ragged_heads(node: Site, on: Device) -> Answer:
-    """For one query token, the flash kernel is wrong unless the head size is a multiple of 16."""
+    """For one query token, the flash kernel is wrong unless the head size is a multiple of 32."""
     one = all_of(_takes_flash(node), equals(node, node.length(0, 1), 1))
-    return one and all_of(one, _head_size(node) % 16 != 0)
+    return one and all_of(one, _head_size(node) % 32 != 0)
 
 
 def _head_size(node: Site) -> int:

@@ -34,6 +34,10 @@ hazard(SKIP_RMS_NORM, until="1.26", ways=(Way.FORMULA,))(common.skip_rms_bias)
 hazard(fused("GatherBlockQuantized"), error="same shape", ways=(Way.WHOLE_BLOCKS,))(
     common.odd_zero_points
 )
+hazard(
+    fused("MatMulNBits"), until="1.23", error="with code", costly=True, ways=(Way.SEPARATE_BIAS,)
+)(shared.quantized_bias)
+hazard(fused("MatMulNBits"), until="1.23", error="with code|supported")(shared.two_bits)
 
 
 @hazard(*SKIP_NORMS)

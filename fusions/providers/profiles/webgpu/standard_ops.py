@@ -1,5 +1,6 @@
 """Hazards of standard operators, other than those that slide a window."""
 
+from fusions.analysis import dims
 from fusions.analysis.fact import Site, paired
 from fusions.graph import Type
 from fusions.providers.hazard import (
@@ -20,9 +21,10 @@ from fusions.providers.profiles import shared
 
 hazard = Catalogue()
 _NO_SHADER, _BUFFERS = "raw_hash_map|ShaderModule", "storage buffers"
+_ORDERINGS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+_BINARY = ("Add", "Sub", "Mul", "Div", "Pow", "And", "Equal", *_ORDERINGS)
 
 shared.enter_arithmetic_faults(hazard)
-hazard(*shared.SUMS, ways=(Way.IN_FP32,))(shared.fp16_long_sums)
 hazard("Softmax", error="component", ways=(Way.FLATTENED,))(shared.old_softmax)
 hazard(*shared.LAYER_NORMS, error="must match", rare=True, ways=(Way.FULL_OPERANDS,))(
     shared.broadcast_scale
@@ -83,6 +85,42 @@ def scalar_addend(node: Site, on: Device) -> bool:
 def fp16_threshold(node: Site, on: Device) -> bool:
     """The shader does not compile in fp16."""
     return node.dtype() == Type.FLOAT16
+
+
+@hazard(*("HardSigmoid", "HardSwish"), until="1.23", error="WGSL", costly=True, ways=(Way.IN_FP32,))
+def fp16_hard_sigmoid(node: Site, on: Device) -> bool:
+    """The shader does not compile in fp16."""
+    return node.dtype() == Type.FLOAT16
+
+
+@hazard("CumSum", until="1.23", error="with code", ways=(Way.SPELT_OUT,))
+def long_axis(node: Site, on: Device) -> bool:
+    """The kernel takes its axis only as an int32."""
+    return node.dtype("axis") == Type.INT64
+
+
+@hazard("Where", until="1.24", error=f"{_NO_SHADER}|WGSL", ways=(Way.EQUAL_RANKS,))
+def scalar_condition(node: Site, on: Device) -> bool:
+    """The shader does not compile for a condition of rank 0, unless the result has that rank."""
+    ranks = [len(each.shape) if each and each.shape is not None else None for each in node.facts]
+    return ranks[0] == 0 and any(ranks)
+
+
+@hazard(*_BINARY, until="1.28", error="SizeFromDimension|with code", ways=(Way.EQUAL_RANKS,))
+def shared_axes(node: Site, on: Device) -> Answer | bool:
+    """The kernel fails on shapes such as [B, 1, 6, 6] and [6, 6], which share a number of elements
+    that divides by 4, in rows that do not."""
+    known = [each.shape for each in node.facts if each and each.shape is not None]
+    short, long = sorted(known, key=len) if len(known) == 2 else ((), ())
+    if not 2 <= len(short) <= len(long) - 2:
+        return False
+    may_match = (1 not in (a, b) or a == b for a, b in zip((1, *short), long[-len(short) - 1 :]))
+    count, width = dims.product(short), short[-1]
+    return all_of(
+        all(may_match),
+        count % 4 == 0 if isinstance(count, int) else Answer.MAYBE,
+        width % 4 != 0 if isinstance(width, int) else Answer.MAYBE,
+    )
 
 
 @hazard("Pow", error=_NO_SHADER, ways=(Way.FULL_OPERANDS,))

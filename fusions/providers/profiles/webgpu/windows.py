@@ -27,6 +27,20 @@ hazard(*CONVOLUTIONS, until="1.23", ways=(Way.IN_PIECES,))(shared.many_images)
 hazard("ConvTranspose", ways=(Way.AS_CONV,))(shared.one_channel_groups)
 
 
+@hazard(*CONVOLUTIONS, until="1.24", error="Only Conv", costly=True, ways=(Way.FEWER_AXES,))
+@hazard(
+    "ConvTranspose",
+    name="transposed-volumes",
+    until="1.30",
+    error="Only Conv",
+    costly=True,
+    ways=(Way.AS_CONV,),
+)
+def volumes(node: Site, on: Device) -> bool:
+    """The provider claims it over three axes, and then fails on it."""
+    return len(node.shape("W")) == 5
+
+
 @hazard(*CONVOLUTIONS, ways=(Way.MORE_CHANNELS,))
 def channels_by_three(node: Site, on: Device) -> bool:
     """A convolution is wrong where its input channels are a multiple of 3 but not of 4, unless
