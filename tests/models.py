@@ -4,12 +4,16 @@ import numpy as np
 import onnx
 from helpers import parse
 
-_NUMBERS = """float zero = {0}, float half = {0.5}, float one = {1}, float two = {2},
-    float root = {1.4142135}, float eps = {1e-5}, float scale = {0.25}, float minus = {-inf},
-    float low = {-3.4028235e38}, int64 i0 = {0}, int64 i1 = {1}, int64 i2 = {2},
-    int64[1] a0 = {0}, int64[1] a1 = {1}, int64[1] a2 = {2}, int64[1] last = {-1},
-    int64[1] a8 = {8}, int64[1] a16 = {16}, int64[2] a12 = {1,2}, int64[4] heads = {0,0,-1,16},
-    int64[3] merged = {0,0,64}, int64[5] twice = {1,1,2,1,1}, int64[4] repeated = {0,4,-1,16}"""
+
+def _numbers(head):
+    return f"""float zero = {{0}}, float half = {{0.5}}, float one = {{1}}, float two = {{2}},
+    float root = {{1.4142135}}, float eps = {{1e-5}}, float scale = {{{head**-0.5}}},
+    float minus = {{-inf}}, float low = {{-3.4028235e38}}, int64 i0 = {{0}}, int64 i1 = {{1}},
+    int64 i2 = {{2}}, int64[1] a0 = {{0}}, int64[1] a1 = {{1}}, int64[1] a2 = {{2}},
+    int64[1] last = {{-1}}, int64[1] middle = {{{head // 2}}}, int64[1] end = {{{head}}},
+    int64[2] a12 = {{1,2}}, int64[4] heads = {{0,0,-1,{head}}},
+    int64[3] merged = {{0,0,{4 * head}}}, int64[5] twice = {{1,1,2,1,1}},
+    int64[4] repeated = {{0,4,-1,{head}}}"""
 
 
 def _linear(out, source, rows, columns, weights, bias=True):
@@ -20,8 +24,8 @@ def _linear(out, source, rows, columns, weights, bias=True):
     return f"{out}_m = MatMul({source}, W{out})\n{out} = Add(Wb{out}, {out}_m)\n"
 
 
-def _norm(out, source, weights, centred):
-    weights.append(f"float[64] Wpos{out}")
+def _norm(out, source, weights, centred, width=64):
+    weights.append(f"float[{width}] Wpos{out}")
     text = f"{out}_d = Identity({source})\n"
     if centred:
         text = f"{out}_u = ReduceMean <axes = [-1]> ({source})\n{out}_d = Sub({source}, {out}_u)\n"
@@ -54,9 +58,9 @@ def _attend(n, query, key, value, guard):
         {n}a = Reshape({n}t, merged)\n"""
 
 
-def _model(inputs, weights, outputs, body):
+def _model(inputs, weights, outputs, body, head=16):
     signature = f"({', '.join([*inputs, *weights])}) => ({', '.join(outputs)})"
-    model = parse(f"g {signature} <{_NUMBERS}> {{\n{body}}}", opset=14)
+    model = parse(f"g {signature} <{_numbers(head)}> {{\n{body}}}", opset=14)
     for node in model.graph.node:
         node.name = f"/{node.output[0]}/{node.op_type}"
     return model
@@ -93,12 +97,10 @@ def encoder(layers=2):
     return _model(inputs, weights, [f"float[batch,sequence,64] x{layers}"], body)
 
 
-def decoder(layers=2):
+def decoder(layers=2, head=16):
     """Pre-norm, with rotary embedding, grouped heads, a cache, and the NaN guard."""
-    weights, outputs = (
-        ["float[50,64] Wwords", "float[8] Wposrate"],
-        ["float[batch,sequence,50] logits"],
-    )
+    width, outputs = 4 * head, ["float[batch,sequence,50] logits"]
+    weights = [f"float[50,{width}] Wwords", f"float[{head // 2}] Wposrate"]
     inputs = [f"int64[batch,sequence] {name}" for name in ("input_ids", "position_ids")]
     inputs.append("int64[batch,total] attention_mask")
     body = """x0 = Gather(Wwords, input_ids)
@@ -125,36 +127,36 @@ def decoder(layers=2):
         sin = Unsqueeze(sin3, a1)\n"""
     for layer in range(layers):
         n, x = f"l{layer}", f"x{layer}"
-        body += _norm(f"{n}x", x, weights, False)
-        for name, width in zip("qkv", (64, 32, 32)):
-            body += _linear(n + name, f"{n}x", 64, width, weights, bias=False)
+        body += _norm(f"{n}x", x, weights, False, width)
+        for name, count in zip("qkv", (4, 2, 2)):
+            body += _linear(n + name, f"{n}x", width, count * head, weights, bias=False)
             body += _heads(f"{n}{name}h", n + name)
         for v in (f"{n}q", f"{n}k"):
-            body += f"""{v}lo = Slice({v}h, a0, a8, last)
-                {v}hi = Slice({v}h, a8, a16, last)
+            body += f"""{v}lo = Slice({v}h, a0, middle, last)
+                {v}hi = Slice({v}h, middle, end, last)
                 {v}neg = Neg({v}hi)
                 {v}rot = Concat <axis = -1> ({v}neg, {v}lo)
                 {v}cos = Mul({v}h, cos)
                 {v}sin = Mul({v}rot, sin)
                 {v}turned = Add({v}cos, {v}sin)\n"""
         for v, new in ((f"{n}k", f"{n}kturned"), (f"{n}v", f"{n}vh")):
-            inputs.append(f"float[batch,2,past,16] past_{v}")
-            outputs.append(f"float[batch,2,total,16] present_{v}")
+            inputs.append(f"float[batch,2,past,{head}] past_{v}")
+            outputs.append(f"float[batch,2,total,{head}] present_{v}")
             body += f"""present_{v} = Concat <axis = 2> (past_{v}, {new})
                 {v}5 = Unsqueeze(present_{v}, a2)
                 {v}e = Expand({v}5, twice)
                 {v}all = Reshape({v}e, repeated)\n"""
         body += _attend(n, f"{n}qturned", f"{n}kall", f"{n}vall", guard=True)
-        body += _linear(f"{n}o", f"{n}a", 64, 64, weights, bias=False) + f"{n}r = Add({x}, {n}o)\n"
-        body += _norm(f"{n}y", f"{n}r", weights, False)
-        body += _linear(f"{n}u", f"{n}y", 64, 96, weights, bias=False)
+        body += _linear(f"{n}o", f"{n}a", width, width, weights, bias=False)
+        body += f"{n}r = Add({x}, {n}o)\n"
+        body += _norm(f"{n}y", f"{n}r", weights, False, width)
+        body += _linear(f"{n}u", f"{n}y", width, 96, weights, bias=False)
         body += f"{n}s = Sigmoid({n}u)\n{n}g = Mul({n}u, {n}s)\n"
-        body += _linear(f"{n}d", f"{n}g", 96, 64, weights, bias=False)
+        body += _linear(f"{n}d", f"{n}g", 96, width, weights, bias=False)
         body += f"x{layer + 1} = Add({n}r, {n}d)\n"
-    body += _norm("final", f"x{layers}", weights, False) + _linear(
-        "logits", "final", 64, 50, weights, bias=False
-    )
-    return _model(inputs, weights, outputs, body)
+    body += _norm("final", f"x{layers}", weights, False, width)
+    body += _linear("logits", "final", width, 50, weights, bias=False)
+    return _model(inputs, weights, outputs, body, head)
 
 
 def _convolution(out, source, inputs, outputs, weights, size=3, stride=1, group=1):
@@ -199,4 +201,5 @@ DEEP = 4
 
 
 def deep_decoder():
-    return decoder(DEEP)
+    """Before 1.29 that form's kernel is wrong for heads of 16."""
+    return decoder(DEEP, head=32)
