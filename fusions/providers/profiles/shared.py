@@ -173,7 +173,8 @@ def integer_power(node: Site, on: Device) -> bool:
 def unshifted_exponentials(node: Site, on: Device) -> bool:
     """The kernel does not subtract the largest element, so it overflows from 89, and from 12 in
     fp16. It also rounds integers otherwise."""
-    return node.dtype() != Type.UINT32 and bool(node.numbers("axes") or reduced_axes(node))
+    copies = node.attribute("noop_with_empty_axes") and not node.numbers("axes")
+    return node.dtype() != Type.UINT32 and not copies
 
 
 def idle_reduction(node: Site, on: Device) -> bool:
