@@ -84,6 +84,18 @@ def padded_windows(site: Site) -> list[Window]:
     return [padded(*each) for each in paired(found, extras, ends)]
 
 
+def starts_inside(site: Site, window: Window) -> bool:
+    """Return whether, with `ceil_mode`, the last window is sure to start before the end padding.
+    Releases differ on one that does not."""
+    return window.reach - window.after >= window.stride or site.sizes.at_most(
+        _moves_rounded_up(site, window) * window.stride + 1, window.length + window.before
+    )
+
+
+def _moves_rounded_up(site: Site, window: Window) -> Dim:
+    return site.sizes.floordiv(window.travel + (window.stride - 1), window.stride)
+
+
 def resized_axes(site: Site) -> list[int]:
     rank = len(site.shape())
     return [normalize(axis, rank) for axis in site.attribute("axes") or range(rank)]
@@ -133,12 +145,7 @@ def _pool(site: Site) -> list[Shape | None]:
             return None
         if not site.flag("ceil_mode"):  # The runtime divides towards zero.
             return site.sizes.floordiv(site.sizes.maximum(window.travel, 0), window.stride) + 1
-        moves = site.sizes.floordiv(window.travel + (window.stride - 1), window.stride)
-        # Releases differ on a last window that would start in the padding.
-        inside = window.reach - window.after >= window.stride or site.sizes.at_most(
-            moves * window.stride + 1, window.length + window.before
-        )
-        return moves + 1 if inside else None
+        return _moves_rounded_up(site, window) + 1 if starts_inside(site, window) else None
 
     shape = site.named([*site.shape()[:2], *map(length, windows(site))])
     return [shape, shape]

@@ -40,6 +40,8 @@ def floor_mode(m: Match, node: Site) -> Outputs:
     image, found = node.value("X"), padded_windows(node)
     wider = [w._replace(after=w.after + n) for w, n in zip(found, _overhangs(m, node, found))]
     settings = {"ceil_mode": None, "outputs": 1}
+    if wider == found:
+        return m.copy(node.node, **settings)
     if node.node.op_type == "MaxPool" and any(each.after >= each.size for each in wider):
         image = padded(m, image, _ends(wider), -np.inf)
         wider = [each._replace(before=0, after=0) for each in wider]

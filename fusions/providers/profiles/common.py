@@ -175,6 +175,20 @@ def is_smooth(node: Site) -> bool:
     return bool(node.attribute("smooth_softmax") == 1)
 
 
+def early_wrap(node: Site, on: Device) -> Answer | bool:
+    """The kernel wraps round only once, and is wrong for padding that is longer than its axis."""
+    if node.attribute("mode") != "wrap":
+        return False
+    axes = node.axes(len(node.shape())) or range(len(node.shape()))
+    ends = zip([*axes, *axes], node.numbers("pads") or ())
+    return any_of(*(exceeds(node, extra, node.length(0, axis)) for axis, extra in ends))
+
+
+def counted_overhang(node: Site, on: Device) -> bool:
+    """With `count_include_pad`, the kernel also counts what `ceil_mode` adds to a window."""
+    return node.flag("ceil_mode") and node.flag("count_include_pad")
+
+
 def no_queries(node: Site, on: Device) -> list[Bound]:
     """The kernel fails on an empty batch, and on no tokens."""
     violation = "an attention has no tokens; --skip AttentionFusion lifts that"

@@ -2,6 +2,7 @@
 
 from fusions.analysis.fact import Site
 from fusions.analysis.operators import GQA, MHA
+from fusions.analysis.windows import pads_itself, starts_inside, windows
 from fusions.graph import Type
 from fusions.providers import names
 from fusions.providers.hazard import (
@@ -32,6 +33,30 @@ hazard(MHA, PACKED_ATTENTION, error="attention_bias", ways=(Way.BIAS_ROWS,))(
 hazard(fused("GatherBlockQuantized"), since="1.23", until="1.26", ways=(Way.WHOLE_BLOCKS,))(
     common.odd_zero_points
 )
+hazard("Pad", until="1.30", ways=(Way.GATHERED,))(common.early_wrap)
+hazard("AveragePool", until="1.28", ways=(Way.FLOOR_MODE, Way.AS_CONV))(common.counted_overhang)
+
+
+@hazard("MaxPool", "AveragePool", until="1.20")
+def extra_window(node: Site, on: Device) -> Answer | bool:
+    """With `ceil_mode`, the result has a last window even if that starts past the image."""
+    if not node.attribute("ceil_mode"):
+        return False
+    return not all(starts_inside(node, each) for each in windows(node)) and Answer.MAYBE
+
+
+@hazard("AveragePool", since="1.21", until="1.24", ways=(Way.SEPARATE_PADDING,))
+def counted_padding(node: Site, on: Device) -> bool:
+    """From opset 19, `count_include_pad` is wrong unless all sides have the same padding."""
+    is_uneven = pads_itself(node) or len(set(node.attribute("pads", ()))) > 1
+    return node.signature.since >= 19 and bool(node.attribute("count_include_pad")) and is_uneven
+
+
+@hazard("Resize", until="1.26")
+def cropped_nearest(node: Site, on: Device) -> Answer | bool:
+    """The kernel is wrong for some uses of `tf_crop_and_resize` in the mode `nearest`."""
+    is_cropped = node.attribute("coordinate_transformation_mode") == "tf_crop_and_resize"
+    return is_cropped and node.attribute("mode", "nearest") == "nearest" and Answer.MAYBE
 
 
 @hazard(fused("FastGelu"), error="1 or more dimensions")

@@ -15,6 +15,8 @@ from fusions.providers.hazard import (
     Catalogue,
     Device,
     Way,
+    any_of,
+    differs,
     exceeds,
 )
 from fusions.providers.profiles import shared
@@ -146,11 +148,11 @@ def fp16_bounds(node: Site, on: Device) -> bool:
 
 
 @hazard("MatMul", until="1.20", costly=True, ways=(Way.FULL_OPERANDS,))
-def stale_broadcast(node: Site, on: Device) -> bool:
+def stale_broadcast(node: Site, on: Device) -> Answer:
     """The kernel reuses the shader of an earlier product that broadcast along other axes, or along
     none."""
     leads = (reversed(node.shape(name)[:-2]) for name in "AB")
-    return any(a != b and 1 in (a, b) for a, b in zip(*leads))
+    return any_of(*(differs(node, a, b) for a, b in zip(*leads)))
 
 
 @hazard("CumSum", ways=(Way.ON_CPU,), costly=True)

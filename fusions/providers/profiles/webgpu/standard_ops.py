@@ -17,7 +17,7 @@ from fusions.providers.hazard import (
     exceeds,
     has_elements,
 )
-from fusions.providers.profiles import shared
+from fusions.providers.profiles import common, shared
 
 hazard = Catalogue()
 _NO_SHADER, _BUFFERS = "raw_hash_map|ShaderModule", "storage buffers"
@@ -34,6 +34,7 @@ hazard("Einsum", ways=(Way.ON_CPU,))(shared.inner_ellipsis)
 hazard("DequantizeLinear", until="1.31", ways=(Way.ANOTHER_AXIS,))(shared.blocked_vector)
 hazard("DFT", rare=True, costly=True)(shared.rough_transform)
 hazard("MatMul", until="1.29", ways=(Way.ANOTHER_AXIS,))(shared.vector_operand)
+hazard("Pad", until="1.28", ways=(Way.GATHERED,))(common.early_wrap)
 
 
 @hazard("Slice", ways=(Way.GATHERED,))
@@ -57,16 +58,6 @@ def empty_split(node: Site, on: Device) -> Answer | bool:
     """The kernel does not split an empty axis into `num_outputs` parts."""
     length = node.length(0, node.attribute("axis", 0)) if node.attribute("num_outputs") else 1
     return equals(node, length, 0)
-
-
-@hazard("Pad", until="1.28", ways=(Way.GATHERED,))
-def early_wrap(node: Site, on: Device) -> Answer | bool:
-    """The kernel wraps round only once, and is wrong for padding that is longer than its axis."""
-    if node.attribute("mode") != "wrap":
-        return False
-    axes = node.axes(len(node.shape())) or range(len(node.shape()))
-    ends = zip([*axes, *axes], node.numbers("pads") or ())
-    return any_of(*(exceeds(node, extra, node.length(0, axis)) for axis, extra in ends))
 
 
 @hazard("Pad", ways=(Way.SEPARATE_CROPPING,))

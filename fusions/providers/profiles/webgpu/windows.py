@@ -5,7 +5,7 @@ from fusions.analysis.fact import Site
 from fusions.analysis.windows import windows
 from fusions.graph import Type, operands, producer
 from fusions.providers.hazard import EMPTY, Answer, Catalogue, Device, Way, any_of, exceeds
-from fusions.providers.profiles import shared
+from fusions.providers.profiles import common, shared
 from fusions.providers.profiles.shared import CONVOLUTIONS, GLOBAL_POOLS, POOLS
 
 hazard = Catalogue()
@@ -25,6 +25,9 @@ hazard("Resize", rare=True, ways=(Way.AXIS_BY_AXIS,))(shared.nearest_ties)
 hazard(*CONVOLUTIONS, until="1.30", ways=(Way.WIDER_GROUPS,))(shared.grouped_vectors)
 hazard(*CONVOLUTIONS, until="1.23", ways=(Way.IN_PIECES,))(shared.many_images)
 hazard("ConvTranspose", ways=(Way.AS_CONV,))(shared.one_channel_groups)
+hazard("AveragePool", until="1.28", ways=(Way.FLOOR_MODE, Way.AS_CONV, Way.ON_CPU))(
+    common.counted_overhang
+)
 
 
 @hazard(*CONVOLUTIONS, until="1.24", error="Only Conv", costly=True, ways=(Way.FEWER_AXES,))
@@ -77,12 +80,6 @@ def old_resize_rank(node: Site, on: Device) -> bool:
 def fp16_cubic(node: Site, on: Device) -> bool:
     """The shader for cubic resizing does not compile in fp16."""
     return node.attribute("mode") == "cubic" and node.dtype() == Type.FLOAT16
-
-
-@hazard("AveragePool", until="1.28", ways=(Way.FLOOR_MODE, Way.AS_CONV, Way.ON_CPU))
-def counted_overhang(node: Site, on: Device) -> bool:
-    """With `count_include_pad`, the kernel also counts what `ceil_mode` adds to a window."""
-    return node.flag("ceil_mode") and node.flag("count_include_pad")
 
 
 @hazard(*POOLS, error="merge shape", until="1.31", rare=True)
