@@ -13,7 +13,7 @@ import onnx_ir as ir
 from fusions.analysis import dims
 from fusions.analysis.fact import Fact
 from fusions.analysis.operators import RESHAPES
-from fusions.graph import graphs, uses
+from fusions.graph import Type, graphs, uses
 from fusions.providers.compatibility import forms
 from fusions.providers.copies import Copy, Direction, copies_in
 from fusions.providers.exposure import Exposure
@@ -39,6 +39,13 @@ def exposed_uploads(placement: Placement, exposure: Exposure) -> dict[ir.Value, 
                 readers = found[each.value].readers if each.value in found else []
                 found[each.value] = each._replace(readers=[*dict.fromkeys(readers + each.readers)])
     return found
+
+
+def may_go_wide(value: ir.Value, fact: Fact) -> bool:
+    """Return whether the runtime may upload a tensor of its own in place of this one. The CPU
+    computes fp16 in fp32, and the Cast after that is joined with one that follows."""
+    is_cast = any(reader.op_type == "Cast" for reader, _ in uses(value))
+    return is_cast and fact.dtype == Type.FLOAT16 and value.producer() is not None
 
 
 def _distinct_placements(placement: Placement, exposure: Exposure) -> Iterator[Placement]:
@@ -85,7 +92,9 @@ class _Order:
             threatened[facts[value]] = threatened.get(facts[value], 0) | ~(outlives | is_done)
         for index, each in enumerate(self._uploads):
             rivals = (fact for fact, uploads in threatened.items() if uploads >> index & 1)
-            if any(_may_be_alike(fact, facts[each.value]) for fact in rivals):
+            own = facts[each.value]
+            own = own._replace(dtype=None) if may_go_wide(each.value, own) else own
+            if any(_may_be_alike(fact, own) for fact in rivals):
                 yield each
 
     def _lifetime(self, value: ir.Value) -> tuple[int, int]:

@@ -50,6 +50,8 @@ def _free_axis(workspace: Workspace, value: ir.Value) -> int | None:
     """Find an axis that we may name, and whose length the runtime cannot work out."""
     if value.producer() is None or value.is_graph_output():
         return None
+    if overtaking.may_go_wide(value, workspace.facts[value]):
+        return None
     lengths = enumerate(workspace.facts[value].shape or ())
     free = (at for at, n in lengths if any(not leaf.is_inner for leaf in dims.leaves(n)))
     return next(free, None)

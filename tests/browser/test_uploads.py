@@ -54,6 +54,20 @@ def test_the_sample_is_wrong_until_it_is_repaired(runner_of):
     assert fusions.optimize(result.model, "js", skip=["FallbackLowering"]).model == result.model
 
 
+def test_uploads_that_the_runtime_widens(runner_of):
+    """It computes the LSTM in fp32, drops the casts after it, and uploads tensors of its own."""
+    model = parse("""g (float16[S,B,4] x, float16[1,32,4] Wi, float16[1,32,8] Wr)
+        => (float[1,B,8] hidden, float[1,B,8] cell) {
+        a = Neg(x)  y, h, c = LSTM <hidden_size = 8> (a, Wi, Wr)
+        hidden = Cast <to = 1> (h)  cell = Cast <to = 1> (c) }""")
+    runner = runner_of("onnxruntime-web@1.22", in_node=True)
+    feeds = [{"x": np.random.default_rng(0).normal(size=(3, 2, 4)).astype(np.float16)}]
+    (wanted,) = session.run(model.SerializeToString(), Setup(), feeds)
+    both = (model, fusions.optimize(model, "js").model)
+    runs = (runner.run(each.SerializeToString(), Setup(JS), feeds) for each in both)
+    assert [np.allclose(got["cell"], wanted["cell"], atol=1e-2) for (got,) in runs] == [False, True]
+
+
 @pytest.mark.parametrize("ep", [None, "cpu", "js", "webgpu"])
 def test_no_result_is_wrong(runner_of, ep):
     runner = runner_of("onnxruntime-web@1.31")

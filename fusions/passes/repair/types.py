@@ -5,7 +5,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from fusions.analysis.fact import Site
-from fusions.graph import Type, producer, sole_reader
+from fusions.graph import Type, operands, producer, sole_reader
 from fusions.passes.repair.pieces import Outputs, first
 from fusions.rewrite import Match
 
@@ -27,6 +27,12 @@ def on_cpu(m: Match, node: Site) -> Outputs:
         if not all(each.cpu_has_double for each in (*m.target.required, *spared)):
             return None
     return _retyped(m, node, wider, lambda value: m.cast(value, wider))
+
+
+def one_cast(m: Match, node: Site) -> Outputs:
+    """The CPU goes to fp16 by way of fp32 in any case."""
+    earlier = producer(node.node.inputs[0], "Cast")
+    return None if earlier is None else m.cast(operands(earlier)[0], Type.FLOAT16)
 
 
 def narrow_axis(m: Match, node: Site) -> Outputs:

@@ -87,6 +87,7 @@ _BUILDERS: dict[Way, Build | dict[str, Build]] = {
         **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), pools.global_as_reduction),
         "BiasAdd": arithmetic.bias_add,
         "BiasSplitGelu": arithmetic.bias_split_gelu,
+        "Cast": types.one_cast,
         "DequantizeLinear": quantized.dequantized,
         "FusedConv": arithmetic.unfused_conv,
         "Gelu": arithmetic.fast_gelu,

@@ -40,8 +40,10 @@ MAPPING = ("ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum")
 """They change each element, besides adding them up."""
 
 _EXACT_TERMS, _LONG_AXIS = 256, 1024
-_MASKING, _MASK_DEPTH = ("Add", "Where", "Max", "Cast", *RESHAPES), 4
+_MASKING, _MASK_DEPTH = ("Add", "Where", "Max", "Cast", "Expand", "Pad", *RESHAPES), 6
 """What lies between a mask and its Softmax, and how many of those."""
+
+_CAST_ON_DEVICE = (Type.FLOAT, Type.FLOAT16, Type.INT32, Type.UINT32, Type.BOOL)
 
 AROUND_EMPTY = (Way.PRECOMPUTED, Way.ONE_MORE_ROW)
 
@@ -189,23 +191,21 @@ def old_softmax(node: Site, on: Device) -> bool:
 
 def lowest_row(node: Site, on: Device) -> bool:
     """A row that is masked entirely with fp32's lowest number gives NaNs or zeros."""
-    ranges, terms = Ranges(on.facts), [node.value("input")]
-    for _ in range(_MASK_DEPTH):
-        sources = filter(None, (producer(each, *_MASKING) for each in terms))
-        terms = [value for each in sources for value in operands(each)]
-        if any(_reaches_lowest(ranges, each) for each in terms):
-            return True
-    return False
+    return _is_masked_with_lowest(Ranges(on.facts), node.value("input"), _MASK_DEPTH)
 
 
 def lowest_bias(node: Site, on: Device) -> bool:
     """A row of `attention_bias` that is all fp32's lowest number gives wrong values."""
-    return _reaches_lowest(Ranges(on.facts), node.operand("attention_bias"))
+    bias = node.operand("attention_bias")
+    return bias is not None and _is_masked_with_lowest(Ranges(on.facts), bias, _MASK_DEPTH)
 
 
-def _reaches_lowest(ranges: Ranges, mask: ir.Value | None) -> bool:
-    bounds = ranges(mask)
-    return bounds is not None and -math.inf < bounds[0] < SOFTMAX_FLOOR
+def _is_masked_with_lowest(ranges: Ranges, value: ir.Value, depth: int) -> bool:
+    if (bounds := ranges(value)) is not None and bounds[0] > -math.inf:
+        return bounds[0] < SOFTMAX_FLOOR
+    source = producer(value, *_MASKING) if depth else None
+    terms = operands(source) if source else ()
+    return any(_is_masked_with_lowest(ranges, each, depth - 1) for each in terms)
 
 
 def broadcast_scale(node: Site, on: Device) -> Answer:
@@ -274,6 +274,15 @@ def vector_operand(node: Site, on: Device) -> bool:
     return any(fact and fact.shape and len(fact.shape) == 1 for fact in node.facts)
 
 
+def joined_casts(node: Site, on: Device) -> bool:
+    """The runtime joins a Cast to fp16 with the CPU's Cast to fp32 before it, and then finds no
+    kernel."""
+    earlier = producer(node.node.inputs[0], "Cast")
+    if earlier is None or node.attribute("to") != Type.FLOAT16 or node.dtype() != Type.FLOAT:
+        return False
+    return on.facts[earlier.inputs[0]].dtype not in _CAST_ON_DEVICE
+
+
 def enter_arithmetic_faults(hazard: Catalogue) -> None:
     """Both backends have these with the same symptoms and repairs."""
     hazard(*SUMMING, ways=(Way.IN_FP32,), weakness=FP16_STATISTICS)(fp16_sums)
@@ -283,4 +292,5 @@ def enter_arithmetic_faults(hazard: Catalogue) -> None:
     hazard("Asinh", "Acosh", ways=(Way.IN_FP32,))(fp16_squares)
     hazard("Pow", ways=(Way.ON_CPU,))(integer_power)
     hazard("Softmax", until="1.23", ways=(Way.SHIFTED,))(lowest_row)
+    hazard("Cast", until="1.24", error="with code|session", ways=(Way.FORMULA,))(joined_casts)
     hazard(*MAPPING, ways=(Way.ANOTHER_AXIS,))(idle_reduction)

@@ -1,5 +1,7 @@
 """Hazards of convolution, pooling and resizing."""
 
+import math
+
 import numpy as np
 
 from fusions.analysis.dims import Unknowable
@@ -66,10 +68,23 @@ def low_maximum(node: Site, on: Device) -> Answer | bool:
 @hazard(*CONVOLUTIONS, until="1.20", costly=True, ways=(Way.DILATED,))
 def stale_batch(node: Site, on: Device) -> Answer | bool:
     """A pointwise convolution of several images is wrong if it reuses the shader for one."""
-    is_dilated = max(node.attribute("dilations", [1])) > 1
-    if is_dilated or not (shared.is_plain_conv(node) and shared.is_pointwise(node)):
+    if not _is_product(node):
         return False
     return any(length != 1 for length in node.shape()[2:]) and exceeds(node, node.length(0, 0), 1)
+
+
+@hazard(*CONVOLUTIONS, until="1.20", costly=True, ways=(Way.IN_FP32,))
+def past_the_weights(node: Site, on: Device) -> bool:
+    """Unless each result has a multiple of 32 terms, the kernel multiplies by zero what lies past
+    its weights. In fp16 that is often a NaN."""
+    if node.dtype() != Type.FLOAT16 or not shared.is_plain_conv(node) or _is_product(node):
+        return False
+    return math.prod(node.fixed("W", at) for at in range(1, len(node.shape("W")))) % 32 != 0
+
+
+def _is_product(node: Site) -> bool:
+    is_dilated = max(node.attribute("dilations", [1])) > 1
+    return not is_dilated and shared.is_plain_conv(node) and shared.is_pointwise(node)
 
 
 @hazard("ConvTranspose", since="1.22", ways=(Way.AS_CONV,))
