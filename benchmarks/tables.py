@@ -89,6 +89,13 @@ def _first(rows):
         yield {"Model": name, **{k: f"{median(v):,.0f}" for k, v in by_label.items()}}
 
 
+def _dtypes(rows):
+    for tool in TOOLS:
+        timings = {row["race"]: row["timings"].get(tool) for row in rows}
+        times = {name: f"{each['median']:.1f}" if each else "" for name, each in timings.items()}
+        yield {"Tool and type": tool.replace("-", ", "), **times}
+
+
 def _conversions(rows):
     for row in (row for row in rows if row["tool"] in TOOLS):
         errors = {
@@ -175,8 +182,8 @@ def main(folder):
     forms = {
         "builder": partial(_against, ratios=TOKEN),
         "prompt": partial(_against, ratios=PROMPT),
-        "dtypes": partial(_against, ratios={}),
-        **{f.__name__[1:]: f for f in (_first, _conversions, _passes, _tool, _counts, _scaling)},
+        **{f.__name__[1:]: f for f in (_first, _dtypes, _conversions, _passes)},
+        **{f.__name__[1:]: f for f in (_tool, _counts, _scaling)},
     }
     page = DOCS / "benchmarks.md"
     text = page.read_text()
@@ -184,8 +191,8 @@ def main(folder):
         form = forms.get(name.removesuffix("-python"), partial(_latency, wrong=wrong))
         text = re.sub(rf"(?<=<!-- {name} -->\n\n)(\|.*\n)*", _markdown(list(form(rows))), text)
     page.write_text(text)
-    if "suite-python" in results:
-        _chart(min(_runs(results["suite-python"]), key=_mean))
+    if "suite" in results:
+        _chart(min(_runs(results["suite"]), key=_mean))
 
 
 if __name__ == "__main__":
