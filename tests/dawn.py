@@ -17,7 +17,6 @@ def install(folder):
 
 
 def runner(installation, package):
-
     line = ["node", Path(__file__).with_suffix(".mjs"), *web.__path__, installation, package]
 
     def start(address):

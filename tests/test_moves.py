@@ -147,7 +147,7 @@ def test_fused_fp16_activations_and_attention_do_not_overflow(webgpu):
         => (float16[B,2,S,8] y, float16[B,2,S,8] silu) <float16 c = {7168}> {
         a = Mul(q, c)  b = Mul(k, c)  s = MatMul(a, b)  p = Softmax(s)  y = MatMul(p, x)
         g = Sigmoid(q)  silu = Mul(q, g) }""")
-    result = fusions.optimize(model, "webgpu")
+    result = fusions.optimize(model, "webgpu", runtime="onnxruntime@1.32")
     assert {"MultiHeadAttention", "QuickGelu"} <= result.report.after.ops.keys()
     feeds = [
         feed | {name: feed[name] * np.float16(256) for name in "qk"} for feed in feeds_for(model)

@@ -23,6 +23,7 @@ from fusions.probe.campaign import has_fp16
 from fusions.providers import names
 from fusions.providers.releases import WEB, Release
 from fusions.runtime import session
+from fusions.runtime.feeds import Sizes
 from fusions.runtime.places import Place
 from fusions.runtime.runner import Setup
 
@@ -34,6 +35,7 @@ OLDER_WEB = {f"onnxruntime-web@{x}" for x in ("1.20-cpu", "1.22-js", "1.23-webgp
 BY_DEFAULT = {
     "test_whole_models": IN_PYTHON | OLDER_WEB | NEWEST_WEB,
     "test_fast_decoders": IN_PYTHON | {f"onnxruntime-web@1.{x}" for x in ("22-js", "26-webgpu")},
+    "test_heads_of_16": {"onnxruntime-web@1.26-webgpu"},
     "test_a_constant_on_both_sides": {"onnxruntime-web@1.23-webgpu"},
     "test_quantized_weights": IN_PYTHON | OLDER_WEB,
     "test_half_precision": {f"onnxruntime-web@1.{x}" for x in ("22-js", "26-webgpu")},
@@ -86,6 +88,12 @@ def test_fast_decoders(backend, runner_of):
     runner = runner_of(backend.runtime)
     faults = [x for case in fast_decoders() for x in broken_promises(case, backend, runner)]
     assert not faults, "\n".join(faults)
+
+
+def test_heads_of_16(backend, runner_of):
+    """Chromium's software adapter does not show that the flash kernel gets them wrong."""
+    case = Case("decoder", models.decoder(models.DEEP), sizes=(Sizes(1, 1, 5, padded=False),))
+    assert not list(broken_promises(case, backend, runner_of(backend.runtime, in_node=True)))
 
 
 def assert_like_installed(model, dtype, backend, runner_for):
