@@ -5,7 +5,7 @@ A failure may mean that a release has fixed one. `test_releases.py` does the sam
 
 import pytest
 from hazard_samples import SAMPLES
-from helpers import ROOT, parse
+from helpers import ROOT, assert_same, parse
 
 import fusions
 from fusions.providers import names, overtaking
@@ -87,3 +87,12 @@ def test_a_repair_is_right_on_the_cpu(sample, cpu):
     assert result.report.rewrites and not result.report.after.hazards
     if "oversized" not in str(sample):
         assert sample.outcome(cpu, result.model, names.CPU) is None
+
+
+@pytest.mark.parametrize("padding", ["SAME_UPPER", "SAME_LOWER", "VALID"])
+def test_a_dilated_convolution_still_runs_on_the_cpu(padding, child):
+    model = parse(f"""g (float[B,8,4,4] x, float[8,8,1,1] W) => (float[B,8,4,4] y)
+        {{ y = Conv <kernel_shape = [1, 1], auto_pad = "{padding}"> (x, W) }}""")
+    result = fusions.optimize(model, "js")
+    assert [each.name for each in result.report.repairs] == ["stale-batch"]
+    assert_same(child, model, result.model)

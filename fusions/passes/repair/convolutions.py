@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from fusions.analysis import dims
 from fusions.analysis.fact import Site
-from fusions.analysis.windows import Window, padded_windows, windows
+from fusions.analysis.windows import Window, padded_windows, pads_itself, windows
 from fusions.passes.repair.pieces import Outputs, cropped, padded, refitted
 from fusions.rewrite import Match
 from fusions.rewrite.reshaping import reshape, transpose
@@ -47,7 +47,9 @@ def separate_padding(m: Match, node: Site) -> Outputs:
 
 
 def dilated(m: Match, node: Site) -> Outputs:
-    return m.copy(node.node, dilations=[2] * (len(node.shape("W")) - 2))
+    """The CPU rejects dilations together with `SAME`, which adds no padding here."""
+    padding = None if pads_itself(node) else node.attribute("auto_pad")
+    return m.copy(node.node, dilations=[2] * (len(node.shape("W")) - 2), auto_pad=padding)
 
 
 def more_channels(m: Match, node: Site) -> Outputs:
