@@ -74,7 +74,9 @@ def chromium():
 
 @pytest.fixture(scope="session")
 def dawn_installation(tmp_path_factory):
-    return dawn.install(tmp_path_factory.mktemp("dawn"))
+    from helpers import npm_install
+
+    return npm_install("webgpu", tmp_path_factory.mktemp("dawn"))
 
 
 @pytest.fixture(scope="session")

@@ -10,12 +10,6 @@ from fusions.runtime import web
 from fusions.runtime.web.browser import Browser
 
 
-def install(folder):
-    line = ["npm", "install", "--silent", "--ignore-scripts", "--prefix", folder, "webgpu"]
-    subprocess.run(line, check=True)
-    return folder
-
-
 def runner(installation, package):
     line = ["node", Path(__file__).with_suffix(".mjs"), *web.__path__, installation, package]
 

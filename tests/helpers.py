@@ -67,6 +67,12 @@ def assert_close(wanted, got, tolerance=None):
             assert fault is None, f"output {name} {fault}"
 
 
+def npm_install(package, folder):
+    line = ["npm", "install", "--silent", "--ignore-scripts", "--prefix", folder, package]
+    subprocess.run(line, check=True)
+    return folder
+
+
 def uses_fp16(model):
     text = onnx.printer.to_text(model)
     return "float16" in text or "to: int = 10" in text

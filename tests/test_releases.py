@@ -105,7 +105,7 @@ def assert_like_installed(model, dtype, backend, runner_for):
         try:
             result = fusions.optimize(model, ep, dtype=dtype, calibration=False, runtime=runtime)
         except fusions.OptionError:
-            assert dtype.startswith("q8")
+            assert dtype == "q8"
             continue
         encoded, feeds = result.model.SerializeToString(), feeds_for(result.model, sizes)
         got = runner_for(result.model).outcomes(encoded, Setup(backend.provider), feeds)

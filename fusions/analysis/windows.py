@@ -88,11 +88,11 @@ def starts_inside(site: Site, window: Window) -> bool:
     """Return whether, with `ceil_mode`, the last window is sure to start before the end padding.
     Releases differ on one that does not."""
     return window.reach - window.after >= window.stride or site.sizes.at_most(
-        _moves_rounded_up(site, window) * window.stride + 1, window.length + window.before
+        moves_rounded_up(site, window) * window.stride + 1, window.length + window.before
     )
 
 
-def _moves_rounded_up(site: Site, window: Window) -> Dim:
+def moves_rounded_up(site: Site, window: Window) -> Dim:
     return site.sizes.floordiv(window.travel + (window.stride - 1), window.stride)
 
 
@@ -145,7 +145,7 @@ def _pool(site: Site) -> list[Shape | None]:
             return None
         if not site.flag("ceil_mode"):  # The runtime divides towards zero.
             return site.sizes.floordiv(site.sizes.maximum(window.travel, 0), window.stride) + 1
-        return _moves_rounded_up(site, window) + 1 if starts_inside(site, window) else None
+        return moves_rounded_up(site, window) + 1 if starts_inside(site, window) else None
 
     shape = site.named([*site.shape()[:2], *map(length, windows(site))])
     return [shape, shape]

@@ -8,6 +8,7 @@ from pathlib import Path
 import models
 import numpy as np
 import onnx
+from helpers import npm_install
 
 from fusions.errors import RunError
 from fusions.runtime import packages
@@ -40,9 +41,7 @@ _PATIENCE_SECONDS = 900
 
 class Installation:
     def __init__(self, version, folder):
-        wanted = f"{packages.TRANSFORMERS}@{version}"
-        line = ["npm", "install", "--silent", "--ignore-scripts", "--prefix", folder, wanted]
-        subprocess.run(line, check=True)
+        npm_install(f"{packages.TRANSFORMERS}@{version}", folder)
         self.version, self.folder = version, folder
 
     def use(self, export, device, texts=2):

@@ -78,7 +78,7 @@ def fp16_threshold(node: Site, on: Device) -> bool:
     return node.dtype() == Type.FLOAT16
 
 
-@hazard(*("HardSigmoid", "HardSwish"), until="1.23", error="WGSL", costly=True, ways=(Way.IN_FP32,))
+@hazard("HardSigmoid", "HardSwish", until="1.23", error="WGSL", costly=True, ways=(Way.IN_FP32,))
 def fp16_hard_sigmoid(node: Site, on: Device) -> bool:
     """The shader does not compile in fp16."""
     return node.dtype() == Type.FLOAT16

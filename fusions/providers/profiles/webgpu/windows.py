@@ -2,7 +2,7 @@
 
 from fusions.analysis import dims
 from fusions.analysis.fact import Site
-from fusions.analysis.windows import windows
+from fusions.analysis.windows import moves_rounded_up, windows
 from fusions.graph import Type, operands, producer
 from fusions.providers.hazard import EMPTY, Answer, Catalogue, Device, Way, any_of, exceeds
 from fusions.providers.profiles import common, shared
@@ -87,7 +87,7 @@ def window_in_padding(node: Site, on: Device) -> Answer | bool:
     """From opset 22, the model does not load if `ceil_mode` would start a window past the image."""
     if not node.flag("ceil_mode") or node.signature.since < 22:
         return False
-    starts = ((w, node.sizes.floordiv(w.travel + w.stride - 1, w.stride)) for w in windows(node))
+    starts = ((w, moves_rounded_up(node, w)) for w in windows(node))
     return any_of(*(exceeds(node, n * w.stride + 1, w.length + w.before) for w, n in starts))
 
 
